@@ -1,0 +1,20 @@
+"""The failures that are reported in one line, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """Bad settings, bad data, or resources that the cluster does not have."""
+
+
+class DivergedError(ArithmeticError):
+    """Training left the finite numbers, so any score would be meaningless."""
+
+
+def unknown(kind: str, name: str, choices: Iterable[str]) -> str:
+    """The message for a name that is none of `choices`."""
+    choices = list(choices)
+    close = get_close_matches(name.lower(), choices, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return f"unknown {kind} {name!r}{hint}; choose from {', '.join(choices)}"

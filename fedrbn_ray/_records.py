@@ -1,0 +1,80 @@
+"""What the runtime tells the reports. Plain data, so that reports need neither torch nor Ray."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from fedrbn_ray._settings.schema import Settings
+
+FORMAT_VERSION = 1
+
+
+class Score(NamedTuple):
+    """In percent."""
+
+    ra: float
+    sa: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    settings: Settings
+    effective: dict[str, Any]  # The settings, with None for those that the method does not read.
+    users: int
+    at_users: int
+    macs: int
+    paper_macs: int
+    user_costs: tuple[int, ...]  # The MACs of each user in a typical round.
+
+    @property
+    def work(self) -> int:
+        return self.macs * self.settings.rounds
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    round: int
+    train_seconds: float
+    losses: dict[str, float]
+    val: Score | None
+
+
+class UserReport(NamedTuple):
+    user: int
+    domain: str
+    role: str
+    train_images: int
+    test_images: int
+    ra: float
+    sa: float
+
+
+@dataclass(frozen=True)
+class FinalReport:
+    round: int
+    bn: str
+    val: Score | None
+    test: Score
+    users: list[UserReport]
+    notes: list[str]
+
+
+class Placement(NamedTuple):
+    """Where a client actor runs, as it sees it."""
+
+    node: str
+    pid: int
+    cpus: float
+    gpus: float
+    gpu_ids: list[str]
+    device: str
+    device_name: str
+    threads: int
+
+
+class Observer(Protocol):
+    def on_round(self, trial: Trial, report: RoundReport) -> None: ...
+
+    def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None: ...
+
+    def on_failure(self, trial: Trial, cause: str) -> None: ...

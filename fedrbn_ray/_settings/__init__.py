@@ -1,0 +1,1 @@
+"""Settings, presets and spaces. Imports neither torch nor Ray, so mistakes are reported at once."""

@@ -1,0 +1,72 @@
+"""The kinds of value that a setting takes, in the spellings that people use."""
+
+from collections.abc import Collection
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from fedrbn_ray._errors import unknown
+
+
+def _not_boolean(value: Any) -> Any:
+    # YAML reads `yes` and `off` as booleans, which pydantic would take for 1 and 0.
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _real(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _not_boolean(value)
+    text = value.strip()
+    try:
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        numerator, slash, denominator = text.partition("/")
+        return float(numerator) / float(denominator) if slash else float(text)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("must be a number, such as 0.5, 1e-3, 8/255 or 20%") from None
+
+
+def _is_all(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "all"
+
+
+def _count_or_all(value: Any) -> Any:
+    if _is_all(value):
+        return "all"
+    if isinstance(value, bool) or not str(value).strip().isdecimal() or int(value) < 1:
+        raise ValueError("must be 'all' or a whole number of 1 or more")
+    return int(value)
+
+
+def _domains(value: Any) -> Any:
+    if isinstance(value, str) and not _is_all(value) and not value.strip().isdecimal():
+        value = value.split(",")
+    if not isinstance(value, list | tuple):
+        return _count_or_all(value)
+    names = sorted({str(name).strip() for name in value} - {""})
+    if not names:
+        raise ValueError("must name at least one domain")
+    return tuple(names)
+
+
+def one_of(kind: str, choices: Collection[str]) -> BeforeValidator:
+    def check(value: Any) -> str:
+        name = str(value).strip().lower().replace("_", "-")
+        if name not in choices:
+            raise ValueError(unknown(kind, str(value), choices))
+        return name
+
+    return BeforeValidator(check)
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Real = Annotated[float, BeforeValidator(_real)]
+CountOrAll = Annotated[int | str, BeforeValidator(_count_or_all)]
+Domains = Annotated[int | str | tuple[str, ...], BeforeValidator(_domains)]
+
+
+def limit(count: int | str, available: int) -> int:
+    """How many of `available` a `CountOrAll` admits."""
+    return available if isinstance(count, str) else min(count, available)
