@@ -1,0 +1,1 @@
+"""The federated algorithm, which knows nothing of Ray. Start at `server.py`."""

@@ -1,0 +1,126 @@
+"""The users' side of a round. One client plays many users in turn, on one copy of the network."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrbn_ray._data.dataset import Dataset
+from fedrbn_ray._data.users import Rows
+from fedrbn_ray._errors import DivergedError
+from fedrbn_ray._federation.exact_sum import PartialSum
+from fedrbn_ray._federation.messages import Broadcast, EvalTask, TrainTask, Update
+from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._methods.base import Step
+from fedrbn_ray._models.network import Network
+from fedrbn_ray._random import stream, stream_seed
+from fedrbn_ray._records import Score
+
+# Fixed, since the attack's random start is drawn batch by batch.
+_EVAL_BATCH = 128
+
+
+def batch_sizes(images: int, batch_size: int) -> list[int]:
+    """The last batch may be short, but a lone image joins the one before: BN needs two."""
+    full, rest = divmod(images, batch_size)
+    if rest == 1 and full:
+        return [batch_size] * (full - 1) + [batch_size + 1]
+    return [batch_size] * full + [rest] * (rest > 0)
+
+
+class Client:
+    def __init__(self, dataset: Dataset, device: torch.device | str = "cpu") -> None:
+        self._dataset = dataset
+        self._device = torch.device(device)
+        self._cached: tuple[Recipe, Network] | None = None
+
+    def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]:
+        f = self._network(broadcast.recipe)
+        shared = f.place(broadcast.shared)
+        total = PartialSum(broadcast.shared, self._device)
+        local, losses = {}, {}
+        for task in tasks:
+            user = task.user.id
+            f.load(shared | f.place(task.local))
+            losses[user] = self._local_epoch(f, broadcast, task)
+            local[user] = f.read(task.local)
+            kept = [np.array([*losses[user].values()]), *local[user].values()]
+            if not all(np.isfinite(array).all() for array in kept):
+                raise DivergedError(f"user {user}'s loss or BN state is not finite")
+            total.add(f.tensors(), task.weight)
+        return [Update(total.arrays(), local, losses)]
+
+    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
+        f = self._network(broadcast.recipe)
+        shared = f.place(broadcast.shared)
+        scores = {}
+        for task in tasks:
+            f.load(shared | f.place(task.local))
+            attacked, clean, y = self.predict(f, broadcast, task)
+            # argmax would turn NaN into class 0, and so into a plausible score.
+            if not (attacked.isfinite().all() and clean.isfinite().all()):
+                raise DivergedError(f"user {task.user.id}'s predictions are not finite")
+            ra, sa = (100 * int((z.argmax(1) == y).sum()) / len(y) for z in (attacked, clean))
+            scores[task.user.id] = Score(ra, sa)
+        return scores
+
+    @torch.no_grad()
+    def predict(
+        self, f: Network, broadcast: Broadcast, task: EvalTask
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits on a user's attacked images and on their clean ones, and the labels."""
+
+        def model(x: Tensor) -> Tensor:  # The attack's target is the very model that predicts.
+            return f(x, task.bn, "eval")
+
+        recipe, rows = broadcast.recipe, getattr(task.user, task.split)
+        attack = recipe.attack(self._device, task.split, task.user.id, broadcast.round)
+        batches = [
+            (model(attack(model, x, y)), model(x), y)
+            for x, y in self._batches(f, recipe, rows, _EVAL_BATCH)
+        ]
+        attacked, clean, labels = map(torch.cat, zip(*batches, strict=True))
+        return attacked, clean, labels
+
+    def _local_epoch(self, f: Network, broadcast: Broadcast, task: TrainTask) -> dict[str, float]:
+        recipe, user = broadcast.recipe, task.user
+        settings, method = recipe.settings, recipe.method
+        backward = method.at_backward if user.at else method.st_backward
+        attack = recipe.attack(self._device, "train", user.id, broadcast.round)
+        # For the network's own draws, such as dropout.
+        torch.manual_seed(stream_seed(settings.seed, "network", user.id, broadcast.round))
+        rows = user.train
+        if recipe.shuffle:
+            rows = stream(settings.seed, "order", user.id, broadcast.round).permutation(rows)
+
+        losses = defaultdict(list)
+        for x, y in self._batches(f, recipe, rows, settings.batch_size):
+            f.module.zero_grad()
+            for name, loss in backward(Step(f, x, y, attack, task.calibrate)).items():
+                losses[name].append(loss.detach() * len(y))
+            with torch.no_grad():
+                for parameter in f.parameters:
+                    if parameter.grad is not None:
+                        parameter.sub_(parameter.grad, alpha=settings.lr)
+        return {
+            name: math.fsum(torch.stack(terms).tolist()) / len(rows)
+            for name, terms in losses.items()
+        }
+
+    def _batches(
+        self, f: Network, recipe: Recipe, rows: Rows, batch_size: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        sizes = batch_sizes(len(rows), batch_size)
+        images = torch.from_numpy(self._dataset.images[rows])
+        images = images.to(self._device).contiguous(memory_format=f.layout)
+        labels = torch.from_numpy(self._dataset.labels[rows]).to(self._device)
+        for x, y in zip(images.split(sizes), labels.split(sizes), strict=True):
+            yield recipe.inputs(x, f.dtype), y
+
+    def _network(self, recipe: Recipe) -> Network:
+        if self._cached is None or self._cached[0].id != recipe.id:
+            self._cached = (recipe, recipe.network(self._device))
+        return self._cached[1]

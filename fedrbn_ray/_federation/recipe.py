@@ -1,0 +1,63 @@
+"""All that a client needs in order to rebuild a trial's network, attack and method."""
+
+import pkgutil
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fedrbn_ray._attacks.pgd import PGD
+from fedrbn_ray._methods.base import Method, make_method
+from fedrbn_ray._models.network import Network
+from fedrbn_ray._random import stream_seed
+from fedrbn_ray._settings.catalogue import MODELS
+from fedrbn_ray._settings.schema import Settings
+
+
+def _normalize(x: Tensor) -> Tensor:
+    """Mean 0.5 and standard deviation 0.5."""
+    return 2 * x - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    settings: Settings
+    architecture: Callable[[], nn.Module]
+    normalize: bool = True
+    shuffle: bool = True
+    random_start: bool = True
+    # Survives pickling, so that a client can tell whether the network that it holds still fits.
+    id: uuid.UUID = field(default_factory=uuid.uuid4, init=False)
+
+    @classmethod
+    def of(cls, settings: Settings, num_classes: int) -> "Recipe":
+        factory = pkgutil.resolve_name(MODELS[settings.model])
+        return cls(settings, partial(factory, num_classes, settings.image_size))
+
+    @property
+    def method(self) -> Method:
+        return make_method(self.settings)
+
+    def network(self, device: torch.device | str = "cpu") -> Network:
+        """The network before training."""
+        torch.manual_seed(stream_seed(self.settings.seed, "initial weights"))
+        inside = self.normalize and self.settings.threat_model == "pixel"
+        return Network(
+            self.architecture(), self.method.dual_bn, _normalize if inside else None, device
+        )
+
+    def inputs(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        """What the network and the attack see: pixels in [0, 1], unless the threat model is
+        `released`, which normalises before the attack."""
+        x = images.to(dtype) / 255 if images.dtype == torch.uint8 else images.to(dtype)
+        return _normalize(x) if self.normalize and self.settings.threat_model == "released" else x
+
+    def attack(self, device: torch.device, purpose: str, user: int, round_: int) -> PGD:
+        start = None
+        if self.random_start:
+            seed = stream_seed(self.settings.seed, f"{purpose} attack", user, round_)
+            start = torch.Generator(device).manual_seed(seed)
+        return PGD(self.settings.epsilon, self.settings.attack_steps, start)

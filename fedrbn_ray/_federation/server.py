@@ -1,0 +1,110 @@
+"""The server's side of a round: the paper's Algorithm 1."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal
+
+from fedrbn_ray._data.users import User
+from fedrbn_ray._federation.cost import passes
+from fedrbn_ray._federation.exact_sum import weighted_mean
+from fedrbn_ray._federation.messages import Broadcast, Clients, EvalTask, TrainTask
+from fedrbn_ray._federation.propagation import propagate
+from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._models.dual_bn import Statistics
+from fedrbn_ray._models.network import Arrays
+from fedrbn_ray._random import stream
+from fedrbn_ray._records import Score
+from fedrbn_ray._settings.values import limit
+
+
+@dataclass(frozen=True)
+class State:
+    """All that lasts from round to round. Never changed in place, so an old one can be kept."""
+
+    round: int
+    shared: Arrays
+    local: dict[int, Arrays]
+    trained: frozenset[int]
+
+
+class Server:
+    def __init__(self, recipe: Recipe, users: Sequence[User], clients: Clients) -> None:
+        self.recipe = recipe
+        self.users = users
+        self._settings = recipe.settings
+        self._method = recipe.method
+        self._clients = clients
+        self._initial = recipe.network()
+
+    def initial_state(self) -> State:
+        f = self._initial
+        tensors = f.tensors()
+        own = {name for name, tensor in tensors.items() if not tensor.is_floating_point()}
+        if self._method.local_bn:
+            own |= f.bn_tensors()
+        shared = f.read(name for name in tensors if name not in own)
+        local = f.read(name for name in tensors if name in own)
+        return State(0, shared, {user.id: local for user in self.users}, frozenset())
+
+    def run_round(self, state: State) -> tuple[State, dict[str, float]]:
+        """The next state, and each loss's mean over the users who have it."""
+        round_ = state.round + 1
+        users = self._sample(round_)
+        calibrate = round_ > self._settings.warmup_rounds and bool(self.sources(state))
+        weights = self._method.aggregation_weights(users)
+        total = math.fsum(weights)
+        tasks = [
+            TrainTask(
+                user,
+                state.local[user.id],
+                weight / total,
+                calibrate,
+                cost=len(user.train) * passes(self._method, user, calibrate).needed,
+            )
+            for user, weight in zip(users, weights, strict=True)
+        ]
+        updates = self._clients.train(Broadcast(self.recipe, state.shared, round_), tasks)
+
+        shared = weighted_mean(state.shared, (update.partial_sum for update in updates))
+        local = state.local | {k: own for update in updates for k, own in update.local.items()}
+        state = State(round_, shared, local, state.trained | {user.id for user in users})
+        losses = [loss for update in updates for loss in update.losses.values()]
+        # Once here serves both the evaluation and the round that come next.
+        return self._propagate(state), _mean_losses(losses)
+
+    def evaluate(self, state: State, split: Literal["val", "test"]) -> list[Score]:
+        """Each user's score, on their own images and with their own model."""
+        bn = self.test_bn(state)
+        tasks = [EvalTask(user, state.local[user.id], split, bn) for user in self.users]
+        scores = self._clients.evaluate(Broadcast(self.recipe, state.shared, state.round), tasks)
+        return [scores[user.id] for user in self.users]
+
+    def sources(self, state: State) -> list[User]:
+        """The AT users whose BN_a has seen an attack."""
+        return [user for user in self.users if user.at and user.id in state.trained]
+
+    def test_bn(self, state: State) -> Statistics:
+        adv = self._method.dual_bn and self._settings.test_bn == "adv" and self.sources(state)
+        return "adv" if adv else "clean"
+
+    def _sample(self, round_: int) -> list[User]:
+        count = limit(self._settings.users_per_round, len(self.users))
+        order = stream(self._settings.seed, "users", round_).permutation(len(self.users))
+        return [self.users[index] for index in sorted(order[:count])]
+
+    def _propagate(self, state: State) -> State:
+        sources = [state.local[user.id] for user in self.sources(state)]
+        targets = {user.id: state.local[user.id] for user in self.users if not user.at}
+        if not (self._method.propagates and sources and targets):
+            return state
+        temperature = self._settings.temperature if self._settings.weights == "cosine" else None
+        received = propagate(list(targets.values()), sources, self._initial.bn_layers, temperature)
+        return replace(state, local=state.local | dict(zip(targets, received, strict=True)))
+
+
+def _mean_losses(by_user: list[dict[str, float]]) -> dict[str, float]:
+    names = sorted({name for losses in by_user for name in losses})
+    # fmean sums exactly, so the users' order does not matter.
+    return {name: fmean(losses[name] for losses in by_user if name in losses) for name in names}

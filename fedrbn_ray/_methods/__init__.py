@@ -1,0 +1,1 @@
+"""Methods: what a user does with one mini-batch, and which state is theirs."""

@@ -1,0 +1,1 @@
+"""Architectures, and what turns any of them into a dual-BN network."""

@@ -1,0 +1,36 @@
+"""The `small` model: 0.74 million MACs for a 28×28 image, so that a sweep fits a laptop."""
+
+import math
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+
+class _FlattenChannelsLast(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def small(num_classes: int, image_size: int) -> nn.Module:
+    side = math.ceil(image_size / 8)
+    network = nn.Sequential(
+        OrderedDict(
+            conv1=nn.Conv2d(3, 16, 3, stride=2, padding=1),
+            bn1=nn.BatchNorm2d(16),
+            relu1=nn.ReLU(inplace=True),
+            conv2=nn.Conv2d(16, 32, 3, stride=2, padding=1),
+            bn2=nn.BatchNorm2d(32),
+            relu2=nn.ReLU(inplace=True),
+            conv3=nn.Conv2d(32, 64, 3, stride=2, padding=1),
+            bn3=nn.BatchNorm2d(64),
+            relu3=nn.ReLU(inplace=True),
+            flatten=_FlattenChannelsLast(),
+            fc1=nn.Linear(64 * side * side, 128),
+            bn4=nn.BatchNorm1d(128),
+            relu4=nn.ReLU(inplace=True),
+            fc2=nn.Linear(128, num_classes),
+        )
+    )
+    # Strided convolutions this narrow have a much faster backward pass in this layout.
+    return network.to(memory_format=torch.channels_last)
