@@ -1,0 +1,1 @@
+"""What the commands share: their flags, their flow and their exit status."""

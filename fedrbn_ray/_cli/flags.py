@@ -1,0 +1,48 @@
+"""The flags of `train` and `tune`, made from the settings' own types."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fedrbn_ray._errors import InputError
+from fedrbn_ray._settings.presets import PRESETS
+from fedrbn_ray._settings.resolve import flag
+from fedrbn_ray._settings.schema import Launch, Settings
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see --help)")
+
+
+def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"fedrbn {command}",
+        usage="%(prog)s [flags]",
+        description=description,
+        epilog="A flag beats --config, which beats the space, which beats the preset.",
+        # An abbreviation that works today could be made ambiguous by tomorrow's flag.
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="settings, in YAML or JSON")
+    parser.add_argument("--dry-run", action="store_true", help="list the trials and actors only")
+    groups: dict[str, Any] = {}
+    for name, field in (Launch.model_fields | Settings.model_fields).items():
+        name = field.alias or name
+        assert isinstance(field.json_schema_extra, dict)
+        title = str(field.json_schema_extra["group"])
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        default = PRESETS["quick"][name] if field.is_required() else field.default
+        groups[title].add_argument(
+            flag(name),
+            default=argparse.SUPPRESS,
+            metavar="X",
+            help=f"{field.description}{'' if default is None else f' (default: {default})'}",
+        )
+    return parser
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, str]:
+    names = Launch.names() + Settings.names()
+    return {name: value for name, value in vars(arguments).items() if name in names}

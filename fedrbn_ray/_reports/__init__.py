@@ -1,0 +1,1 @@
+"""The run folder, tables and progress. Imports neither torch nor Ray."""

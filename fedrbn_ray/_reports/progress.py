@@ -1,0 +1,98 @@
+"""One progress display on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from fedrbn_ray._records import FinalReport, Placement, RoundReport, Trial
+
+_SECONDS_BETWEEN_LINES = 15
+_TRIALS_SHOWN = 8
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+class Progress:
+    def __init__(self, console: Console, trials: Sequence[Trial]) -> None:
+        self._console = console
+        self._trials = trials
+        self._rounds: dict[str, int] = {}
+        self._ended: set[str] = set()
+        self._started = time.monotonic()
+        self._first_round_started: float | None = None
+        self._last_round_ended = self._started
+        self._last_line = -float("inf")
+        self._interactive = console.is_terminal and not console.is_dumb_terminal
+        self._live = Live(
+            console=console,
+            get_renderable=self._render,
+            refresh_per_second=1,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def __enter__(self) -> Self:
+        if self._interactive:
+            self._live.start(refresh=True)
+        else:
+            self._console.print(self._status())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def on_round(self, trial: Trial, report: RoundReport) -> None:
+        now = self._last_round_ended = time.monotonic()
+        if self._first_round_started is None:
+            self._first_round_started = now - report.train_seconds
+        self._rounds[trial.name] = report.round
+        if not self._interactive and now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            self._console.print(self._status())
+
+    def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None:
+        self._end(trial, f"RA {report.test.ra:.1f}, SA {report.test.sa:.1f}")
+
+    def on_failure(self, trial: Trial, cause: str) -> None:
+        self._end(trial, f"failed: {cause}")
+
+    def _end(self, trial: Trial, outcome: str) -> None:
+        self._ended.add(trial.name)
+        self._console.print(f"[{self._elapsed()}] {trial.name}: {outcome}")
+
+    def _elapsed(self) -> str:
+        return _clock(time.monotonic() - self._started)
+
+    def _status(self) -> str:
+        if self._first_round_started is None:
+            return f"[{self._elapsed()}] starting Ray and the first round"
+        rounds = total = work_done = work_left = 0
+        for trial in self._trials:
+            done = self._rounds.get(trial.name, 0)
+            left = 0 if trial.name in self._ended else trial.settings.rounds - done
+            rounds, total = rounds + done, total + done + left
+            work_done, work_left = work_done + done * trial.macs, work_left + left * trial.macs
+        seconds = (self._last_round_ended - self._first_round_started) * work_left / work_done
+        return (
+            f"[{self._elapsed()}] round {rounds}/{total}, "
+            f"{len(self._ended)}/{len(self._trials)} trials done, about {_clock(seconds)} left"
+        )
+
+    def _render(self) -> Group:
+        bars = Table.grid(padding=(0, 2))
+        running = [t for t in self._trials if t.name in self._rounds and t.name not in self._ended]
+        for trial in running[:_TRIALS_SHOWN]:
+            done, rounds = self._rounds[trial.name], trial.settings.rounds
+            bars.add_row(Text(trial.name), ProgressBar(rounds, done, width=24), f"{done}/{rounds}")
+        return Group(Text(self._status()), bars)

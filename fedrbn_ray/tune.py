@@ -1,0 +1,28 @@
+"""Sweep a space of settings, then print RA, SA and MACs."""
+
+from collections.abc import Sequence
+
+from fedrbn_ray._cli.exit_status import run_and_exit
+from fedrbn_ray._cli.experiment import run_experiment
+from fedrbn_ray._cli.flags import given_settings, make_parser
+from fedrbn_ray._settings.resolve import resolve
+from fedrbn_ray._settings.spaces import builtin_spaces, load_space
+
+__all__: list[str] = []
+
+
+def _run(argv: Sequence[str] | None = None) -> bool:
+    parser = make_parser("tune", __doc__)
+    spaces = ", ".join(builtin_spaces())
+    parser.add_argument("--space", required=True, help=f"{spaces}, or a space file (required)")
+    parser.add_argument(
+        "--seeds", type=int, default=1, metavar="N", help="seeds, from --seed up (default: 1)"
+    )
+    arguments = parser.parse_args(argv)
+    space = load_space(arguments.space)
+    launch, points = resolve(given_settings(arguments), arguments.config, space, arguments.seeds)
+    return run_experiment(launch, points, space.name, arguments.dry_run)
+
+
+if __name__ == "__main__":
+    run_and_exit(_run)
