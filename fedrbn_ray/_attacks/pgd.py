@@ -27,5 +27,5 @@ class PGD:
                 attacked = attacked.detach().requires_grad_()
                 loss = cross_entropy(f(attacked), y, reduction="sum")
                 (gradient,) = torch.autograd.grad(loss, attacked)
-            attacked = (attacked.detach() + step_size * gradient.sign()).clamp(low, high)
+            attacked = attacked.detach().add(gradient.sign(), alpha=step_size).clamp_(low, high)
         return attacked

@@ -72,10 +72,7 @@ class Client:
         self, f: Network, broadcast: Broadcast, task: EvalTask
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The logits on a user's attacked images and on their clean ones, and the labels."""
-
-        def model(x: Tensor) -> Tensor:  # The attack's target is the very model that predicts.
-            return f(x, task.bn, "eval")
-
+        model = f.fixed(task.bn)  # The attack's target is the very model that predicts.
         recipe, rows = broadcast.recipe, getattr(task.user, task.split)
         attack = recipe.attack(self._device, task.split, task.user.id, broadcast.round)
         batches = [

@@ -19,7 +19,7 @@ from fedrbn_ray._settings.schema import Settings
 
 def _normalize(x: Tensor) -> Tensor:
     """Mean 0.5 and standard deviation 0.5."""
-    return 2 * x - 1
+    return x.mul(2).sub_(1)
 
 
 @dataclass(frozen=True, eq=False)

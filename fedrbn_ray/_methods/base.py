@@ -48,7 +48,7 @@ class Method:
         """Leaves an AT user's gradient in the parameters."""
         f, x, y = step.f, step.x, step.y
         clean = cross_entropy(f(x, "clean", "train"), y)
-        attacked = step.attack(lambda images: f(images, "adv", "eval"), x, y)
+        attacked = step.attack(f.fixed("adv"), x, y)
         adv = cross_entropy(f(attacked, "adv", "train"), y)
         ((clean + adv) / 2).backward()
         return {"clean": clean, "adv": adv}

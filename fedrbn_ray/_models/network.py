@@ -1,6 +1,7 @@
 """The paper's f(x; BN): any module with BatchNorm, run with the statistics that a caller names."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedrbn_ray._models.dual_bn import DualBN, Statistics, bn_layers
+from fedrbn_ray._models.folding import Layer, folded_layers
 
 # State travels as NumPy arrays, which leave Ray's object store without a copy.
 Arrays = dict[str, NDArray[Any]]
@@ -23,7 +25,7 @@ class Network:
         self,
         module: nn.Module,
         dual_bn: bool,
-        normalize: Callable[[Tensor], Tensor] | None = None,
+        normalize: Layer | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
         layers = bn_layers(module)
@@ -41,13 +43,27 @@ class Network:
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
 
     def __call__(self, x: Tensor, bn: Statistics, mode: Mode) -> Tensor:
+        return self._run([self.module], bn, mode, x)
+
+    def fixed(self, bn: Statistics) -> Layer:
+        """f(·; bn) in evaluation mode, to attack and predict with until the state next changes."""
+        self._select(bn, "eval")
+        return partial(self._run, folded_layers(self.module), bn, "eval")
+
+    def _select(self, bn: Statistics, mode: Mode) -> None:
         if self._selected != (bn, mode):
             self._selected = (bn, mode)
             self.module.train(mode != "eval")
             for layer in self._dual_bns:
                 layer.use(bn, update=mode == "train")
-        logits: Tensor = self.module(self._normalize(x) if self._normalize else x)
-        return logits
+
+    def _run(self, layers: list[Layer], bn: Statistics, mode: Mode, x: Tensor) -> Tensor:
+        self._select(bn, mode)
+        if self._normalize:
+            x = self._normalize(x)
+        for layer in layers:
+            x = layer(x)
+        return x
 
     def tensors(self) -> dict[str, Tensor]:
         """All of the network's state, with tied tensors once."""

@@ -1,10 +1,11 @@
-"""The `small` model: 0.74 million MACs for a 28×28 image, so that a sweep fits a laptop."""
+"""The `small` model: 0.54 million MACs for a 28×28 image, so that a sweep fits a laptop."""
 
-import math
 from collections import OrderedDict
 
 import torch
 from torch import Tensor, nn
+
+from fedrbn_ray._errors import InputError
 
 
 class _FlattenChannelsLast(nn.Module):
@@ -13,13 +14,15 @@ class _FlattenChannelsLast(nn.Module):
 
 
 def small(num_classes: int, image_size: int) -> nn.Module:
-    side = math.ceil(image_size / 8)
+    if image_size < 8:
+        raise InputError(f"image_size is {image_size}, but the small model needs 8 or more")
+    side = image_size // 8  # A side of 28 becomes 13, 6 and 3.
     network = nn.Sequential(
         OrderedDict(
-            conv1=nn.Conv2d(3, 16, 3, stride=2, padding=1),
+            conv1=nn.Conv2d(3, 16, 4, stride=2),
             bn1=nn.BatchNorm2d(16),
             relu1=nn.ReLU(inplace=True),
-            conv2=nn.Conv2d(16, 32, 3, stride=2, padding=1),
+            conv2=nn.Conv2d(16, 32, 3, stride=2),
             bn2=nn.BatchNorm2d(32),
             relu2=nn.ReLU(inplace=True),
             conv3=nn.Conv2d(32, 64, 3, stride=2, padding=1),

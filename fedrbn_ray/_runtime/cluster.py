@@ -20,6 +20,7 @@ _ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Tune would swallow Ctrl-C, and return as if the sweep had finished.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    # They would copy every report to JSON, CSV and TensorBoard files that nothing reads.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
 }
 # Despite its name, this keeps every socket on loopback on Linux too.

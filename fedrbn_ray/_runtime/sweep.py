@@ -1,5 +1,6 @@
 """Running trials under Ray Tune, and passing on what they report."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ def run_trials(
         {"name": trial.name, "settings": trial.settings.model_dump()}
         for trial in sorted(trials, key=lambda trial: -trial.work)
     ]
+    # It warns that Tune's own result files are missing, and the run folder's replace them.
+    logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)
     tune.Tuner(
         tune.with_resources(tune.with_parameters(Driver, context=context), resources),
         param_space={"trial": tune.grid_search(configs)},
