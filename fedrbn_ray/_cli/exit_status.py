@@ -10,10 +10,13 @@ from fedrbn_ray._errors import InputError
 def run_and_exit(command: Callable[[], bool]) -> NoReturn:
     """`command` returns whether all of its work finished."""
     try:
-        sys.exit(0 if command() else 1)
+        finished = command()
+    except SystemExit as stop:  # --help exits with 0, and Ray's SIGTERM handler with 15.
+        finished = not stop.code
     except InputError as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
+    sys.exit(0 if finished else 1)

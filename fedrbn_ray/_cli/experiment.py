@@ -59,7 +59,7 @@ def run_experiment(
         stack.callback(console.print)
 
         terminal = make_console(file=stack.enter_context(output_to(folder.path / LOG)))
-        progress = stack.enter_context(Progress(terminal, trials))
+        progress = stack.enter_context(Progress(terminal, trials, plan.concurrent_trials))
         if not launch.address:
             stack.enter_context(start_local(nodes[0]))
         from fedrbn_ray._runtime.sweep import run_trials

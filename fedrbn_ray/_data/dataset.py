@@ -64,5 +64,6 @@ def assemble(sources: Mapping[str, DomainImages], num_classes: int, image_size: 
 
 def resize(image: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
     """A grey or RGB image as (size, size, 3), resized bilinearly as in the paper."""
-    resized = Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR)
-    return np.asarray(resized.convert("RGB"))
+    if image.shape[:2] != (size, size):
+        image = np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR))
+    return np.broadcast_to(np.atleast_3d(image), (size, size, 3))

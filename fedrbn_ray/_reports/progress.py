@@ -23,14 +23,15 @@ def _clock(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(self, console: Console, trials: Sequence[Trial]) -> None:
+    def __init__(self, console: Console, trials: Sequence[Trial], at_once: int) -> None:
         self._console = console
         self._trials = trials
+        self._at_once = at_once
         self._rounds: dict[str, int] = {}
         self._ended: set[str] = set()
         self._started = time.monotonic()
-        self._first_round_started: float | None = None
-        self._last_round_ended = self._started
+        self._last_report: dict[str, float] = {}
+        self._busy_seconds = 0.0
         self._last_line = -float("inf")
         self._interactive = console.is_terminal and not console.is_dumb_terminal
         self._live = Live(
@@ -52,10 +53,17 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
+    def on_start(self, trial: Trial) -> None:
+        first = not self._rounds
+        self._last_report[trial.name] = time.monotonic()
+        self._rounds[trial.name] = 0
+        if first and not self._interactive:
+            self._console.print(self._status())
+
     def on_round(self, trial: Trial, report: RoundReport) -> None:
-        now = self._last_round_ended = time.monotonic()
-        if self._first_round_started is None:
-            self._first_round_started = now - report.train_seconds
+        now = time.monotonic()
+        self._busy_seconds += now - self._last_report[trial.name]
+        self._last_report[trial.name] = now
         self._rounds[trial.name] = report.round
         if not self._interactive and now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
@@ -75,19 +83,22 @@ class Progress:
         return _clock(time.monotonic() - self._started)
 
     def _status(self) -> str:
-        if self._first_round_started is None:
-            return f"[{self._elapsed()}] starting Ray and the first round"
-        rounds = total = work_done = work_left = 0
+        if not self._rounds:
+            return f"[{self._elapsed()}] starting Ray and the actors"
+        rounds = total = work_done = 0
+        work_left = []
         for trial in self._trials:
             done = self._rounds.get(trial.name, 0)
             left = 0 if trial.name in self._ended else trial.settings.rounds - done
             rounds, total = rounds + done, total + done + left
-            work_done, work_left = work_done + done * trial.macs, work_left + left * trial.macs
-        seconds = (self._last_round_ended - self._first_round_started) * work_left / work_done
-        return (
-            f"[{self._elapsed()}] round {rounds}/{total}, "
-            f"{len(self._ended)}/{len(self._trials)} trials done, about {_clock(seconds)} left"
-        )
+            work_done += done * trial.macs
+            work_left.append(left * trial.macs)
+        ended = f"{len(self._ended)}/{len(self._trials)} trials done"
+        status = f"[{self._elapsed()}] round {rounds}/{total}, {ended}"
+        if not work_done:
+            return status
+        seconds = max(sum(work_left) / self._at_once, *work_left) * self._busy_seconds / work_done
+        return f"{status}, about {_clock(seconds)} left"
 
     def _render(self) -> Group:
         bars = Table.grid(padding=(0, 2))

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -118,6 +119,10 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return len(self._results) == len(self._trials)
+
+    def on_start(self, trial: Trial) -> None:
+        self._trials[trial.name]["started"] = datetime.now(UTC).isoformat(timespec="seconds")
+        self._write_manifest()
 
     def on_round(self, trial: Trial, report: RoundReport) -> None:
         row = _key(trial) | {"round": report.round, "train_seconds": round(report.train_seconds, 4)}

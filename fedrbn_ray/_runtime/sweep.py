@@ -77,6 +77,10 @@ class _Relay(tune.Callback):
         # Tune pickles its run config, and the observers hold a terminal and open files.
         return {}
 
+    def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
+        for observer in self._observers:
+            observer.on_start(self._trials[_name(trial)])
+
     def on_trial_result(
         self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
     ) -> None:
