@@ -1,6 +1,7 @@
 """The flags of `train` and `tune`, made from the settings' own types."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +12,11 @@ from fedrbn_ray._settings.schema import Launch, Settings
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Before Python 3.14, argparse takes `-1e-3` for a flag and reports a missing value.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see --help)")
 

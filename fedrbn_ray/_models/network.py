@@ -8,7 +8,9 @@ from typing import Any, Literal
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from fedrbn_ray._errors import InputError
 from fedrbn_ray._models.dual_bn import DualBN, Statistics, bn_layers
 from fedrbn_ray._models.folding import Layer, folded_layers
 
@@ -28,6 +30,9 @@ class Network:
         normalize: Layer | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
+        # A lazy BN is no BatchNorm yet, and would silently stay single.
+        if any(map(is_lazy, chain(module.parameters(), module.buffers()))):
+            raise InputError("the model has lazy layers; call it once before returning it")
         layers = bn_layers(module)
         self._dual_bns = [DualBN(layer, dual_bn) for layer in layers.values()]
         self._normalize = normalize

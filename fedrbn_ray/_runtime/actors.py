@@ -36,6 +36,8 @@ class ClientActor(Client):
         context = ray.get_runtime_context()
         held = context.get_assigned_resources()
         cuda = self._device.type == "cuda"
+        # The instruction set picks the kernels, and so the last bits of a result.
+        cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
         return Placement(
             node=context.get_node_id(),
             pid=os.getpid(),
@@ -43,7 +45,7 @@ class ClientActor(Client):
             gpus=held.get("GPU", 0),
             gpu_ids=[str(gpu) for gpu in ray.get_gpu_ids()],
             device=self._device.type,
-            device_name=torch.cuda.get_device_name() if cuda else platform.machine(),
+            device_name=torch.cuda.get_device_name() if cuda else cpu,
             threads=torch.get_num_threads(),
         )
 

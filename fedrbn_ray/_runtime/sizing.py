@@ -85,7 +85,7 @@ def _gpu_share(nodes: Sequence[Node], cpus: float) -> float:
 
 
 def _fastest(slots: int, trials: Sequence[Trial]) -> int:
-    """Of the ways to fill the slots, the one with the fewest actors a trial that is near best."""
+    """Of the nearly fastest ways to share the slots: the fullest, then the smallest trials."""
     round_time = cache(longest)
 
     def duration(actors: int) -> float:
@@ -96,4 +96,5 @@ def _fastest(slots: int, trials: Sequence[Trial]) -> int:
     ways = {min(slots // at_once, users) for at_once in range(1, min(slots, len(trials)) + 1)}
     durations = {actors: duration(actors) for actors in ways}
     best = min(durations.values())
-    return min(actors for actors in ways if durations[actors] <= _WORTHWHILE * best)
+    near_best = [actors for actors in ways if durations[actors] <= _WORTHWHILE * best]
+    return min(near_best, key=lambda actors: (-actors * min(slots // actors, len(trials)), actors))

@@ -1,6 +1,7 @@
 """Running trials under Ray Tune, and passing on what they report."""
 
 import logging
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,11 @@ def _name(trial: TuneTrial) -> str:
     return str(trial.config["trial"]["name"])
 
 
-def _cause(error: BaseException | None) -> str:
+def _cause(trial: TuneTrial) -> str:
+    # Tune's own getters read the run folder, to which it copies these files only later.
+    if not trial.pickled_error_file:
+        return Path(trial.error_file).read_text().strip().splitlines()[-1]
+    error = pickle.loads(Path(trial.pickled_error_file).read_bytes())
     while isinstance(error, RayTaskError):
         error = error.cause
     if isinstance(error, DivergedError):
@@ -91,6 +96,6 @@ class _Relay(tune.Callback):
                 observer.on_finish(ours, result["final_report"], result["placements"])
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        cause = _cause(trial.get_pickled_error() or trial.get_error())
+        cause = _cause(trial)
         for observer in self._observers:
             observer.on_failure(self._trials[_name(trial)], cause)

@@ -39,6 +39,7 @@ def load_space(name: str) -> Space:
     if not path.is_file():
         raise InputError(f"{unknown('space', name, spaces)}, or give the path of a space file")
     common = read_mapping(path)
+    check_keys(common, [*Settings.names(), *Launch.names(), "grids"], path)
     grids = common.pop("grids", [{}])
     if not (grids and isinstance(grids, list) and all(isinstance(g, dict) for g in grids)):
         raise InputError(f"{path}: 'grids' must be a list whose entries hold settings")
@@ -63,5 +64,5 @@ def _axes(grid: dict[str, Any], path: Path) -> dict[str, list[Any]]:
             raise InputError(f"{path}: {key} is no part of a space; give it as a flag")
         if value == []:
             raise InputError(f"{path}: {key} has no values")
-    check_keys(grid, [*Settings.names(), "grids"], path)
+    check_keys(grid, Settings.names(), path)
     return {key: value if isinstance(value, list) else [value] for key, value in grid.items()}
