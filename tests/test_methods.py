@@ -1,0 +1,79 @@
+"""One mini-batch of each kind of user, against the formula on two ordinary networks."""
+
+import copy
+
+import pytest
+import torch
+from support import make_settings, toy_net
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector
+from torch.testing import assert_close
+
+from fedrbn_ray._attacks.pgd import PGD
+from fedrbn_ray._methods.base import Step, make_method
+from fedrbn_ray._models.network import Network
+
+ATTACK = PGD(0.1, 3, random_start=None)
+
+
+class Case:
+    def __init__(self, **values):
+        torch.manual_seed(0)
+        self.method = make_method(make_settings(**values))
+        module = toy_net()
+        self.clean = copy.deepcopy(module)
+        self.adv = copy.deepcopy(module) if self.method.dual_bn else self.clean
+        self.f = Network(module, self.method.dual_bn)
+        earlier = 3 * torch.rand(6, 3, 8, 8).double()  # So that BN_a differs from BN_c.
+        self.f(earlier, "adv", "train")
+        self.adv(earlier)
+        self.x, self.y = torch.rand(6, 3, 8, 8).double(), torch.arange(6) % 3
+
+    def step(self, calibrate=True):
+        return Step(self.f, self.x, self.y, ATTACK, calibrate)
+
+    def gradient(self, network, x):
+        loss = cross_entropy(network(x), self.y)
+        return parameters_to_vector(torch.autograd.grad(loss, list(network.parameters())))
+
+    def check(self, gradient):
+        assert_close(parameters_to_vector(p.grad for p in self.f.parameters), gradient)
+        assert_close(self.f(self.x, "clean", "eval"), self.clean.eval()(self.x))
+        assert_close(self.f(self.x, "adv", "eval"), self.adv.eval()(self.x))
+
+
+@pytest.mark.parametrize("method", ["fedrbn", "fatbn", "fatavg", "fatavg-dbn"])
+def test_an_at_user_averages_the_clean_and_the_adversarial_loss(method):
+    case = Case(method=method)
+    case.method.at_backward(case.step())
+    clean = case.gradient(case.clean, case.x)
+    attacked = ATTACK(case.adv.eval(), case.x, case.y)
+    case.check((clean + case.gradient(case.adv.train(), attacked)) / 2)
+
+
+@pytest.mark.parametrize("lambda_", [0.25, 1])
+@pytest.mark.parametrize(("clip_norm", "bites"), [(10, False), (0.01, True)])
+def test_an_st_user_calibrates_on_frozen_statistics(lambda_, clip_norm, bites):
+    case = Case(lambda_=lambda_, clip_norm=clip_norm)
+    case.method.st_backward(case.step())
+    calibration = lambda_ * case.gradient(case.adv.eval(), case.x)
+    assert (calibration.norm() > clip_norm) == bites
+    if bites:
+        calibration *= clip_norm / calibration.norm()
+    case.check(calibration + (1 - lambda_) * case.gradient(case.clean, case.x))
+
+
+@pytest.mark.parametrize(
+    ("values", "calibrate"),
+    [
+        ({"lambda_": 0}, True),
+        ({"lambda_": 1}, False),
+        ({"method": "fatbn"}, True),
+        ({"method": "fatavg"}, True),
+        ({"method": "fatavg-dbn"}, True),
+    ],
+)
+def test_any_other_st_user_has_the_clean_loss_alone(values, calibrate):
+    case = Case(**values)
+    assert list(case.method.st_backward(case.step(calibrate))) == ["clean"]
+    case.check(case.gradient(case.clean, case.x))

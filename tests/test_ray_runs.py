@@ -1,0 +1,198 @@
+"""Whole runs, with real Ray."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from importlib.metadata import version
+
+import psutil
+import pytest
+import torch
+from processes import TINY, command, environment, manifest, run, succeed, table
+from safetensors import safe_open
+from safetensors.numpy import load_file
+from support import ROOT, SHARED, flat, make_settings, needs_shared, same
+
+from fedrbn_ray._data.loading import load_dataset
+from fedrbn_ray._data.users import make_users
+from fedrbn_ray._federation.client import Client
+from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._federation.server import Server
+from fedrbn_ray._federation.training import Training
+
+
+def check_against_one_process(out):
+    """Every trial's files hold the very numbers that the algorithm gives without Ray."""
+    results, users = (table(out, name).set_index("trial") for name in ("results", "users"))
+    for name, trial in manifest(out)["trials"].items():
+        settings = make_settings(**trial["settings"])
+        dataset = load_dataset(settings.data, settings.image_size)
+        recipe = Recipe.of(settings, dataset.num_classes)
+        training = Training(Server(recipe, make_users(dataset.domains, settings), Client(dataset)))
+        while not training.finished:
+            training.step()
+        final = training.test()
+        assert results.loc[name, ["ra", "sa", "tested_round"]].tolist() == [
+            *final.test,
+            final.round,
+        ]
+        assert users.loc[name, "ra"].tolist() == [user.ra for user in final.users]
+        for file, state in {"model": training.chosen, "last": training.last}.items():
+            path = out / trial["folder"] / f"{file}.safetensors"
+            expected = {
+                f"{owner if owner == 'shared' else f'user{owner}'}/{tensor}": array
+                for (owner, tensor), array in flat(state).items()
+            }
+            assert same(load_file(path), expected)
+            with safe_open(path, "numpy") as opened:
+                assert json.loads(opened.metadata()["fedrbn"])["round"] == state.round
+
+
+@pytest.fixture(scope="module")
+def sweep(digits_template, tmp_path_factory):
+    cwd = tmp_path_factory.mktemp("sweep")
+    done = succeed(command("tune", "--space", "lambda", "--data", digits_template, *TINY), cwd)
+    (out,) = (cwd / "runs").iterdir()
+    return out, done
+
+
+def test_the_sweep_gives_the_algorithms_own_numbers(sweep):
+    out, _ = sweep
+    check_against_one_process(out)
+    assert len({path.read_bytes()[-999:] for path in out.glob("trials/*/last.safetensors")}) == 6
+
+
+def test_the_sweeps_files(sweep):
+    out, _ = sweep
+    results, rounds, users = (table(out, name) for name in ("results", "rounds", "users"))
+    assert results["method"].tolist() == ["fedrbn"] * 5 + ["fatbn"]
+    assert results["lambda"].fillna(-1).tolist() == [0, 0.25, 0.5, 0.75, 1, -1]
+    first = results.iloc[0]
+    names = ["temperature", "at_ratio", "threat_model", "seed", "users", "at_users"]
+    assert first[names].tolist() == [0.01, 0.2, "pixel", 0, 8, 2]
+    assert first["macs"] == 536_576 * 17 * (2 * 10 + 6 * 3)
+    assert first["paper_macs"] == 536_576 * 24 * (2 * 9 + 6 * 3)
+
+    assert rounds.groupby("trial")["round"].agg(list).tolist() == [[1, 2, 3]] * 6
+    assert (rounds["train_seconds"] > 0).all() and rounds["clean_loss"].notna().all()
+    assert rounds["val_ra"].notna().equals(rounds["round"] > 1)
+    own = users[users["trial"] == first["trial"]]
+    assert own["user"].tolist() == list(range(8))
+    assert own["domain"].tolist() == ["SVHN"] * 4 + ["USPS"] * 4
+    assert own["role"].tolist() == ["AT", "ST", "ST", "ST"] * 2
+    assert own["sa"].mean() == pytest.approx(first["sa"])
+
+    about = manifest(out)
+    assert (about["format_version"], about["packages"]["torch"]) == (1, version("torch"))
+    assert len(about["data"]["fingerprint"]) == 64
+    assert {trial["status"] for trial in about["trials"].values()} == {"finished"}
+
+
+def test_the_sweep_prints_plain_lines_and_its_table_and_logs_the_rest(sweep):
+    out, done = sweep
+    assert done.stderr == "" and "\x1b" not in done.stdout and "INFO" not in done.stdout
+    assert "Started a local Ray instance" in (out / "ray.log").read_text()
+    assert re.search(r"round 1/18, 0/6 trials done, about [\d:]+ left", done.stdout)
+    baseline = table(out, "results").iloc[-1]
+    assert re.search(rf"fatbn +- +{baseline['ra']:.1f} +{baseline['sa']:.1f} ", done.stdout)
+    assert f"Files: runs/{out.name}" in done.stdout
+    again = succeed([sys.executable, ROOT / "analysis/results_table.py", out]).stdout
+    assert "paper MACs" in again and again in done.stdout
+
+
+LOGICAL_GPU_NODE = """
+import sys
+from fedrbn_ray._runtime.cluster import start_local
+from fedrbn_ray._runtime.sizing import Node
+
+with start_local(Node(cpus=2, gpus=2)) as address:
+    print(address, flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_eight_actors_share_two_gpus_four_to_a_device(digits, tmp_path):
+    # Device numbers that no machine has keep the GPUs logical where there are real ones.
+    env = {"CUDA_VISIBLE_DEVICES": "98,99", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    out = tmp_path / "out"
+    with subprocess.Popen(
+        [sys.executable, "-c", LOGICAL_GPU_NODE], env=environment(**env), **pipes
+    ) as node:
+        flags = ["--address", node.stdout.readline().strip(), "--cpus-per-actor", 0.25]
+        done = succeed(command("train", "--data", digits, *TINY, *flags, "--out", out), **env)
+    (trial,) = manifest(out)["trials"].values()
+    actors = trial["actors"]
+    assert len({actor["pid"] for actor in actors}) == 8
+    assert {(actor["gpus"], actor["cpus"], actor["threads"]) for actor in actors} == {
+        (0.25, 0.25, 1)
+    }
+    assert Counter(gpu for actor in actors for gpu in actor["gpu_ids"]) == {"98": 4, "99": 4}
+    assert "ran on the CPU" in done.stdout
+    check_against_one_process(out)
+
+
+def test_a_diverged_trial_is_reported_and_the_others_finish(digits, tmp_path):
+    (tmp_path / "space.yaml").write_text("lr: [1e30, 0.1]")
+    flags = ["--space", "space.yaml", "--data", "digits", "--out", "out", *TINY]
+    done = run(command("tune", *flags), tmp_path)
+    assert done.returncode == 1
+    assert "Failed: fedrbn_lr=1e+30_seed=0: training diverged" in done.stdout
+    assert table(tmp_path / "out", "results")["lr"].tolist() == [0.1]
+
+
+@contextmanager
+def long_run(digits, out, **env):
+    """A run that has finished its first round, and its child processes."""
+    argv = command("train", "--data", digits, *TINY, "--rounds", 9999, "--actors", 1, "--out", out)
+    with subprocess.Popen(
+        argv, env=environment(**env), stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        try:
+            next(line for line in process.stdout if "round 1/" in line)
+            yield process, psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.terminate()
+
+
+def test_ctrl_c_gives_status_130_keeps_the_rounds_and_leaves_no_process(digits, tmp_path):
+    with long_run(digits, tmp_path / "out") as (process, children):
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Unfinished: fedrbn_seed=0" in process.communicate(timeout=120)[0]
+    assert process.returncode == 130
+    assert table(tmp_path / "out", "rounds")["round"][0] == 1
+    _, alive = psutil.wait_procs(children, timeout=30)
+    assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_dead_client_fails_the_run_and_is_never_averaged_around(digits, tmp_path):
+    with long_run(digits, tmp_path / "out") as (process, children):
+        (client,) = [child for child in children if "ClientActor" in "".join(child.cmdline())]
+        client.kill()
+        assert "Failed: fedrbn_seed=0: Actor" in process.communicate(timeout=120)[0]
+    assert process.returncode == 1
+    assert table(tmp_path / "out", "results").empty
+
+
+@needs_shared("data/digits")
+def test_the_sweep_runs_on_four_domain_digits(tmp_path):
+    flags = ["--data", SHARED / "data/digits", "--max-train", 64, "--max-val", 16, "--max-test", 16]
+    succeed(command("tune", "--space", "lambda", *flags, *TINY, "--out", tmp_path))
+    assert table(tmp_path, "results")["users"].tolist() == [16] * 6
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_cuda_is_used_and_the_actors_do_not_change_the_result(digits, tmp_path):
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    for actors in "12":
+        flags = ["--data", digits, *TINY, "--actors", actors, "--out", tmp_path / actors]
+        succeed(command("train", *flags), CUDA_VISIBLE_DEVICES=devices)
+        (trial,) = manifest(tmp_path / actors)["trials"].values()
+        assert {actor["device"] for actor in trial["actors"]} == {"cuda"}
+    assert same(*(load_file(tmp_path / actors / "last.safetensors") for actors in "12"))
