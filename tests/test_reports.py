@@ -1,9 +1,10 @@
 import io
 import json
+import sys
 
 import pytest
-from processes import manifest, table
-from support import make_settings
+from processes import manifest, succeed, table
+from support import ROOT, make_settings
 
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._records import FinalReport, RoundReport, Score, Trial
@@ -35,6 +36,7 @@ def folder(tmp_path):
     for index, ra, val in [(3, 30, 70), (1, 54, 62), (0, 50, 60)]:
         run.on_finish(trials[index], final(ra, val), [])
     run.on_failure(trials[4], "it [b]broke")
+    run.on_failure(trials[0], "too late to matter")
     assert not run.finished
     return tmp_path
 
@@ -49,6 +51,11 @@ def test_only_seeds_are_averaged_and_validation_picks_the_best_row(folder):
 
 def test_a_narrow_terminal_loses_no_digit(folder):
     assert printed(folder, width=30) == printed(folder, width=200)
+
+
+def test_the_table_prints_in_an_ascii_locale(folder):
+    argv = [sys.executable, ROOT / "analysis/results_table.py", folder]
+    assert "52.0 ? 2.8" in succeed(argv, PYTHONIOENCODING="ascii").stdout
 
 
 def test_results_are_in_the_order_of_the_space(folder):

@@ -66,6 +66,7 @@ TYPED = "Method: FATAvg_DBN\nat-ratio:\t40%\nlr: 1e-3\nepsilon: 4/255  # half\ns
         TYPED,
         "\ufeff" + TYPED.replace("\n", "\r\n"),
         TYPED.encode("utf-16"),
+        TYPED.replace(" ", "\N{NO-BREAK SPACE}") + "max_test: 480.0\n\t\n",
         json.dumps(CLEAN, indent="\t"),
     ],
 )
@@ -90,6 +91,7 @@ def test_files_as_people_write_them(write, content):
         ("batch_size: 1", "greater than or equal to 2"),
         ("max_train: 0", "'all' or a whole number"),
         ("lr: [1", "line 1: not valid YAML"),
+        ("data: ''", "must not be empty"),
         ("- lr", "expected lines"),
         (b"lr: \xe9", "not UTF-8"),
     ],
@@ -105,6 +107,7 @@ def test_a_bad_config_names_the_file_and_the_cause(write, content, message):
         ("lambda: []", "no values"),
         ("lambda: [0.5, 2]", "less than or equal to 1"),
         ("lambda: [0,25, 0,5]", "decimals with a point"),
+        ("grids:\n- lr: 1\n\tseed: 2", "line 3: indent with spaces"),
         ("actors: [1, 2]", "no part of a space"),
         ("image_size: [28, 32]", "the same in every trial"),
         ("grids: [1]", "must be a list whose entries"),

@@ -1,5 +1,6 @@
 """Exit status: 0 when all work finished, 2 for bad input, 130 for Ctrl-C, and 1 otherwise."""
 
+import io
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -9,6 +10,8 @@ from fedrbn_ray._errors import InputError
 
 def run_and_exit(command: Callable[[], bool]) -> NoReturn:
     """`command` returns whether all of its work finished."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A table's ± must not fail an ASCII terminal.
     try:
         finished = command()
     except SystemExit as stop:  # --help exits with 0, and Ray's SIGTERM handler with 15.

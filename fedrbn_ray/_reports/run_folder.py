@@ -154,8 +154,9 @@ class RunFolder:
         self._write_manifest()
 
     def on_failure(self, trial: Trial, cause: str) -> None:
-        self._trials[trial.name].update(status="failed", cause=cause)
-        self._write_manifest()
+        if trial.name not in self._results:  # An actor may die between two trials.
+            self._trials[trial.name].update(status="failed", cause=cause)
+            self._write_manifest()
 
     def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
         with (self.path / name).open("ab") as file:

@@ -30,16 +30,24 @@ class _Loader(yaml.BaseLoader):
 
 def _parse(content: bytes) -> Any:
     utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = content.decode("utf-16" if utf16 else "utf-8-sig")
+    text = content.decode("utf-16" if utf16 else "utf-8-sig").replace("\N{NO-BREAK SPACE}", " ")
     try:
         return json.loads(text, object_pairs_hook=_mapping)
     except json.JSONDecodeError:
         pass
     # YAML reads `[0,25, 0,5]` as four numbers.
     if match := re.search(r"^[^#\n]*\[[^#\n]*(\d,\d+, |, \d+,\d)", text, re.MULTILINE):
-        line = text.count("\n", 0, match.start()) + 1
-        raise ValueError(f"line {line}: write decimals with a point, and a space after each comma")
-    return yaml.load(text.expandtabs(), _Loader)
+        raise ValueError(
+            f"line {_line(match)}: write decimals with a point, and a space after each comma"
+        )
+    # An editor may show a tab at any width, so the nesting that was meant cannot be known.
+    if match := re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE):
+        raise ValueError(f"line {_line(match)}: indent with spaces, not tabs")
+    return yaml.load(text.replace("\t", " "), _Loader)
+
+
+def _line(match: re.Match[str]) -> int:
+    return match.string.count("\n", 0, match.start()) + 1
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

@@ -58,6 +58,8 @@ def _validate(model: type[_Model], layers: list[_Layer]) -> _Model:
     except ValidationError as errors:
         error = errors.errors()[0]
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if error["type"] == "string_too_short":
+        problem = "must not be empty"
     if not error["loc"]:
         raise InputError(problem)
     key = str(error["loc"][0])

@@ -1,5 +1,6 @@
 """The kinds of value that a setting takes, in the spellings that people use."""
 
+import re
 from collections.abc import Collection
 from typing import Annotated, Any
 
@@ -35,9 +36,10 @@ def _is_all(value: Any) -> bool:
 def _count_or_all(value: Any) -> Any:
     if _is_all(value):
         return "all"
-    if isinstance(value, bool) or not str(value).strip().isdecimal() or int(value) < 1:
+    whole = re.fullmatch(r"0*([1-9][0-9]*)(\.0*)?", str(value).strip())
+    if not whole:
         raise ValueError("must be 'all' or a whole number of 1 or more")
-    return int(value)
+    return int(whole[1])
 
 
 def _domains(value: Any) -> Any:
