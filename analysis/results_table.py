@@ -1,18 +1,6 @@
-"""Print the table of RA, SA and MACs of a run folder, finished or not."""
+"""Print RA, SA and MACs for every point of some runs."""
 
-import argparse
-from pathlib import Path
-
-from fedrbn_ray._cli.exit_status import run_and_exit
-from fedrbn_ray._reports.table import make_console, print_results
-
-
-def _run() -> bool:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="the --out of a run")
-    print_results(make_console(), parser.parse_args().folder)
-    return True
-
+from fedrbn_ray._cli.analysis import table_script
 
 if __name__ == "__main__":
-    run_and_exit(_run)
+    table_script("summary", __doc__)

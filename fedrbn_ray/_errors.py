@@ -8,6 +8,18 @@ class InputError(Exception):
     """Bad settings, bad data, or resources that the cluster does not have."""
 
 
+class TooLargeError(InputError):
+    """A method cannot run on images of this size."""
+
+
+class DamagedArchiveError(InputError):
+    """A file is no zip, or fails its checksums."""
+
+
+class DownloadError(Exception):
+    """The network or a host failed, through no fault of the input."""
+
+
 class DivergedError(ArithmeticError):
     """Training left the finite numbers, so any score would be meaningless."""
 

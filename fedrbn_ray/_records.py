@@ -15,16 +15,35 @@ class Score(NamedTuple):
     sa: float
 
 
+class Point(NamedTuple):
+    """A point of the space. Several may be answered by one trial."""
+
+    settings: dict[str, Any]  # With None for those that its method does not read.
+    test_bn: str | None  # Which of the trial's results it has.
+
+
+class LeftOut(NamedTuple):
+    method: str
+    cause: str
+
+
 @dataclass(frozen=True)
 class Trial:
     name: str
     settings: Settings
-    effective: dict[str, Any]  # The settings, with None for those that the method does not read.
+    effective: dict[str, Any]  # The settings, with None for those that cannot change the result.
+    points: tuple[Point, ...]
     users: int
     at_users: int
     macs: int
     paper_macs: int
     user_costs: tuple[int, ...]  # The MACs of each user in a typical round.
+    padded_images: int
+    forward_macs: int
+
+    @property
+    def test_bns(self) -> list[str | None]:
+        return list(dict.fromkeys(point.test_bn for point in self.points))
 
     @property
     def work(self) -> int:
@@ -49,13 +68,25 @@ class UserReport(NamedTuple):
     sa: float
 
 
-@dataclass(frozen=True)
-class FinalReport:
-    round: int
-    bn: str
+class Tested(NamedTuple):
     val: Score | None
     test: Score
     users: list[UserReport]
+
+
+class Alpha(NamedTuple):
+    """The similarity weights: a row for each ST user, and a column for each AT user."""
+
+    st_users: list[int]
+    at_users: list[int]
+    weights: list[list[float]]
+
+
+@dataclass(frozen=True)
+class FinalReport:
+    round: int
+    tests: dict[str | None, Tested]  # By test-time BN.
+    alpha: Alpha | None
     notes: list[str]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -48,3 +49,18 @@ def digits_template(tmp_path_factory):
 @pytest.fixture
 def digits(digits_template, tmp_path):
     return shutil.copytree(digits_template, tmp_path / "digits")
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Two domains of image folders, in which the strongest colour gives the class."""
+    rng = np.random.default_rng(0)
+    for domain in ("art", "photo"):
+        for channel, name in enumerate(("red", "green", "blue")):
+            folder = tmp_path / "photos" / domain / name
+            folder.mkdir(parents=True)
+            for number in range(15):
+                pixels = rng.integers(100, size=(20 + number, 24, 3), dtype=np.uint8)
+                pixels[..., channel] += 150
+                Image.fromarray(pixels).save(folder / f"{number}.png")
+    return tmp_path / "photos"

@@ -8,6 +8,7 @@ import pytest
 from torch import nn
 
 from fedrbn_ray._data.dataset import Dataset
+from fedrbn_ray._data.loading import list_data, load_images
 from fedrbn_ray._data.users import User
 from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.recipe import Recipe
@@ -25,6 +26,10 @@ def needs_shared(name):
 def make_settings(**values):
     _, (settings,) = resolve({key.rstrip("_"): value for key, value in values.items()})
     return settings
+
+
+def load_dataset(data, image_size=28):
+    return load_images(list_data(str(data)), image_size)
 
 
 def toy_net():

@@ -34,6 +34,12 @@ def files(folder):
         ("tune --space lambda --seeds 0", "--seeds must be 1 or more"),
         ("train --users-per-domain 5000", "198 is the limit"),
         ("train --gpus-per-actor 0.25", "do not fit"),
+        ("train --preset digits", "run `fedrbn data fetch digits`"),
+        ("train --at-domains each", "needs tune"),
+        ("train --method fedrob --image-size 64", "0.6 GB matrix for each AT user"),
+        ("report old", "old is not a run folder"),
+        ("data show old", "old holds no domain"),
+        ("data fetch cifar", "invalid choice: 'cifar'"),
         ("train --address nonsense", "must be HOST:PORT or auto"),
     ],
 )
@@ -65,7 +71,7 @@ def test_every_flag_is_in_the_manual():
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        (["tune", "train", "_reports.table", "_data.loading"], {"torch", "ray"}),
+        (["tune", "train", "report", "data", "_reports.report", "_data.loading"], {"torch", "ray"}),
         (["_federation.training", "_federation.client", "_methods.fedrbn"], {"ray"}),
     ],
 )

@@ -1,13 +1,21 @@
 import numpy as np
 import pytest
-from support import make_settings, run_rounds, toy_data, toy_server
+import torch
+from support import ROOT, SHARED, make_settings, needs_shared, run_rounds, toy_data, toy_server
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from fedrbn_ray._attacks.pgd import PGD
+from fedrbn_ray._data.benchmarks import DOMAINS
+from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._data.users import User
 from fedrbn_ray._federation.cost import forward_macs, round_cost
 from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._methods.base import make_method
+from fedrbn_ray._federation.trials import make_trials
+from fedrbn_ray._methods.base import Step, make_method
+from fedrbn_ray._reports.published import published
+from fedrbn_ray._settings.resolve import resolve
+from fedrbn_ray._settings.spaces import load_space
 
 
 def cost(at_users, forward=1, **values):
@@ -23,18 +31,56 @@ def test_the_forward_macs_of_the_small_model():
 
 
 @pytest.mark.parametrize(
-    ("at_users", "values", "tera_macs"),
-    [
-        (50, {}, 7.4),
-        (10, {"lambda_": 0}, 2.2),
-        (10, {"lambda_": 0.5}, 2.9),
-        (10, {"lambda_": 1}, 2.5),
-        (10, {"method": "fatbn"}, 2.2),
-    ],
+    ("benchmark", "pool", "images", "tolerance"),
+    [("digits", 7430, 6400, {"abs": 0.1}), ("domainnet", 4864, 5760, {"rel": 0.005})],
 )
-def test_paper_macs_gives_the_digits_costs_of_hong_et_al(at_users, values, tera_macs):
-    paper_macs = cost(at_users, 47_767_552, **values).paper_macs
-    assert paper_macs / 1e12 == pytest.approx(tera_macs, abs=0.1)
+def test_paper_macs_gives_column_t(benchmark, pool, images, tolerance, record_property):
+    domains = [Domain(name, range(pool), range(500)) for name in DOMAINS[benchmark]]
+    points = resolve({"preset": benchmark}, space=load_space("benchmark"))[1]
+    columns = {(1, "all"): "all", (0.2, "all"): "20%", (1, domains[0].name): "first"}
+    errors = []
+    for trial in make_trials([p for p in points if p.method != "fedrob"], domains, 10):
+        assert trial.padded_images == images
+        for settings, bn in trial.points:
+            row = published("benchmark", benchmark)[settings["method"], settings["lambda"], bn]
+            theirs = float(row[columns[settings["at_ratio"], settings["at_domains"]]]["tera_macs"])
+            assert trial.paper_macs / 1e12 == pytest.approx(theirs, **tolerance)
+            errors.append(abs(trial.paper_macs / 1e12 - theirs) / ("abs" in tolerance or theirs))
+    assert len(errors) == 21
+    record_property("largest_error", max(errors))
+
+
+@needs_shared("published.csv")
+def test_the_published_figures_are_the_papers():
+    ours = ROOT / "fedrbn_ray/_reports/published.csv"
+    assert ours.read_bytes() == (SHARED / "published.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("preset", "first_layer"), [("digits", 28**2 * 64 * 75), ("domainnet", 63**2 * 64 * 363)]
+)
+@pytest.mark.parametrize(
+    ("at", "lambda_", "backward_passes"), [(1, 0, 2), (0, 0, 1), (0, 0.5, 2), (0, 1, 1)]
+)
+def test_macs_agrees_with_the_flop_counter_on_the_papers_networks(
+    preset, first_layer, at, lambda_, backward_passes, record_property
+):
+    recipe = Recipe.of(make_settings(preset=preset, lambda_=lambda_), 10)
+    method, size = recipe.method, recipe.settings.image_size
+    with torch.device("meta"):  # Shapes are enough for counting.
+        f = recipe.network("meta")
+        x, y = torch.zeros(2, 3, size, size), torch.zeros(2, dtype=torch.int64)
+    # Plain steps, with no BN folded. The counter's hooks cannot take a leaf tensor.
+    f.fixed = lambda bn: lambda x: f(x.clone(), bn, "eval")
+    with FlopCounterMode(display=False) as counter:
+        step = Step(f, x, y, PGD(0.1, 7, None), True, {}, {})
+        (method.at_backward if at else method.st_backward)(step)
+    counted = counter.get_total_flops() / 2 / len(x)
+    ours = (method.at_passes() if at else method.st_passes(True)).macs(forward_macs(f, size))
+    record_property("excess", ours / counted - 1)
+    assert ours == pytest.approx(counted, rel=0.05)
+    # All of the rest: training needs no gradient for the image itself.
+    assert ours - counted == backward_passes * first_layer
 
 
 def test_macs_counts_real_images_and_paper_macs_full_batches():
@@ -44,13 +90,13 @@ def test_macs_counts_real_images_and_paper_macs_full_batches():
     assert cost(0).macs == 111 * 50 * 3  # With no source, λ counts as 0.
 
 
-@pytest.mark.parametrize("lambda_", [0, 0.5, 1])
-def test_macs_agrees_with_the_flop_counter_on_a_real_round(lambda_):
+@pytest.mark.parametrize("values", [*({"lambda_": v} for v in (0, 0.5, 1)), {"method": "fedrob"}])
+def test_macs_agrees_with_the_flop_counter_on_a_real_round(values):
     def architecture():  # The first layer's input gradient is never needed, so it is kept tiny.
         wide = [nn.Conv2d(1, 64, 1), nn.BatchNorm2d(64), nn.Conv2d(64, 64, 3, padding=1)]
         return nn.Sequential(nn.Conv2d(3, 1, 1), *wide, nn.Flatten(), nn.Linear(4096, 3))
 
-    server = toy_server(toy_data(at=(0,)), architecture, lambda_=lambda_, attack_steps=7)
+    server = toy_server(toy_data(at=(0,)), architecture, attack_steps=7, image_size=8, **values)
     state = run_rounds(server, 1)
     with FlopCounterMode(display=False) as counter:
         server.run_round(state)

@@ -3,21 +3,16 @@ import pickle
 
 import numpy as np
 import pytest
-from support import SHARED, needs_shared
+from support import SHARED, load_dataset, needs_shared
 
 from fedrbn_ray._data.array_pickle import load_arrays
-from fedrbn_ray._data.loading import load_dataset
 from fedrbn_ray._errors import InputError
 
 IMAGES = np.zeros((4, 16, 16), np.uint8)
 
 
-def load(folder, size=28):
-    return load_dataset(str(folder), size)
-
-
 def test_images_keep_their_pixels_and_labels(digits):
-    dataset = load(digits, 32)
+    dataset = load_dataset(digits, 32)
     svhn, usps = dataset.domains
     assert (svhn.name, usps.name, len(usps.pool), len(usps.test)) == ("SVHN", "USPS", 80, 40)
     images, labels = pickle.loads((digits / "SVHN/test.pkl").read_bytes())
@@ -36,7 +31,7 @@ def test_domains_come_in_the_papers_order_and_partitions_in_numeric_order(digits
     for part, label in ((10, 7), (2, 3)):
         content = pickle.dumps((IMAGES, np.full((4, 1), label, np.float32)))
         (digits / f"USPS/partitions/train_part{part}.pkl").write_bytes(content)
-    dataset = load(digits)
+    dataset = load_dataset(digits)
     assert [domain.name for domain in dataset.domains] == ["USPS", "MNIST_M"]
     assert dataset.labels[dataset.domains[0].pool][-8:].tolist() == [3] * 4 + [7] * 4
 
@@ -55,16 +50,16 @@ def test_domains_come_in_the_papers_order_and_partitions_in_numeric_order(digits
 def test_a_bad_file_is_named(digits, content, message):
     (digits / "USPS/test.pkl").write_bytes(pickle.dumps(content))
     with pytest.raises(InputError, match=f"USPS/test.pkl.*{message}"):
-        load(digits)
+        load_dataset(digits)
 
 
 def test_half_a_domain_is_an_error_and_not_skipped(digits):
     (digits / "USPS/test.pkl").unlink()
     with pytest.raises(InputError, match=r"USPS/test\.pkl"):
-        load(digits)
+        load_dataset(digits)
     (digits / "SVHN/partitions").rename(digits / "SVHN/parts")
     with pytest.raises(InputError, match="SVHN has no partitions"):
-        load(digits)
+        load_dataset(digits)
 
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])
@@ -100,7 +95,7 @@ def test_a_truncated_pickle_is_named(tmp_path):
 
 @needs_shared("data/digits")
 def test_four_domain_digits():
-    dataset = load(SHARED / "data/digits")
+    dataset = load_dataset(SHARED / "data/digits")
     assert [(d.name, len(d.pool), len(d.test)) for d in dataset.domains] == [
         (name, 6 * 743, 1860) for name in ("MNIST", "SVHN", "USPS", "MNIST_M")
     ]

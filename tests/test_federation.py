@@ -147,7 +147,7 @@ def test_without_at_users_fedrbn_is_fatbn():
     servers = [toy_server(toy_data(at=()), method=method) for method in ("fedrbn", "fatbn")]
     fedrbn, fatbn = (run_rounds(server, 3) for server in servers)
     assert same(fedrbn.shared, fatbn.shared)
-    assert servers[0].test_bn(fedrbn) == "clean"
+    assert servers[0].evaluate(fedrbn, "test") == servers[0].evaluate(fedrbn, "test", "clean")
     assert servers[0].evaluate(fedrbn, "test") == servers[1].evaluate(fatbn, "test")
 
 
@@ -160,7 +160,7 @@ def test_evaluation_changes_no_statistic_or_weight(method):
     for user in users:
         before = state.shared | state.local[user.id]
         f.load(f.place(before))
-        task = EvalTask(user, state.local[user.id], "test", server.test_bn(state))
+        task = EvalTask(user, state.local[user.id], "test", "adv")
         Client(dataset).predict(f, Broadcast(server.recipe, state.shared, 2), task)
         assert same(f.read(before), before)
     server.evaluate(state, "val")
@@ -170,9 +170,9 @@ def test_evaluation_changes_no_statistic_or_weight(method):
 @pytest.mark.parametrize("bn", ["adv", "clean"])
 def test_scores_use_each_users_own_images_and_the_model_that_is_attacked(bn):
     dataset, users = data = toy_data(held_out=100)
-    server = toy_server(data, test_bn=bn, epsilon=0.05)
+    server = toy_server(data, epsilon=0.05)
     state = run_rounds(server, 6)
-    scores = server.evaluate(state, "test")
+    scores = server.evaluate(state, "test", bn)
     f = server.recipe.network()
     for user, score in zip(users, scores, strict=True):
         f.load(f.place(state.shared | state.local[user.id]))

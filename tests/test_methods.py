@@ -19,7 +19,7 @@ ATTACK = PGD(0.1, 3, random_start=None)
 class Case:
     def __init__(self, **values):
         torch.manual_seed(0)
-        self.method = make_method(make_settings(**values))
+        self.method = make_method(make_settings(image_size=8, **values))
         module = toy_net()
         self.clean = copy.deepcopy(module)
         self.adv = copy.deepcopy(module) if self.method.dual_bn else self.clean
@@ -28,9 +28,13 @@ class Case:
         self.f(earlier, "adv", "train")
         self.adv(earlier)
         self.x, self.y = torch.rand(6, 3, 8, 8).double(), torch.arange(6) % 3
+        self.received = {
+            name: t.detach() + torch.randn_like(t) for name, t in self.f.tensors().items()
+        }
+        self.kept = {}
 
     def step(self, calibrate=True):
-        return Step(self.f, self.x, self.y, ATTACK, calibrate)
+        return Step(self.f, self.x, self.y, ATTACK, calibrate, self.received, self.kept)
 
     def gradient(self, network, x):
         loss = cross_entropy(network(x), self.y)
@@ -71,9 +75,42 @@ def test_an_st_user_calibrates_on_frozen_statistics(lambda_, clip_norm, bites):
         ({"method": "fatbn"}, True),
         ({"method": "fatavg"}, True),
         ({"method": "fatavg-dbn"}, True),
+        ({"method": "fedrob"}, True),
     ],
 )
 def test_any_other_st_user_has_the_clean_loss_alone(values, calibrate):
     case = Case(**values)
     assert list(case.method.st_backward(case.step(calibrate))) == ["clean"]
     case.check(case.gradient(case.clean, case.x))
+
+
+@pytest.mark.parametrize("role", ["at", "st"])
+def test_fatprox_adds_half_mu_times_the_squared_distance(role):
+    plain, case = Case(method="fatavg"), Case(method="fatprox", prox_mu=0.3)
+    for each in (plain, case):
+        getattr(each.method, f"{role}_backward")(each.step())
+    named = plain.f.module.named_parameters()
+    (0.3 / 2 * sum((p - plain.received[name]).square().sum() for name, p in named)).backward()
+    assert_close([p.grad for p in case.f.parameters], [p.grad for p in plain.f.parameters])
+
+
+def test_fedrob_ascends_twice_on_its_kept_shift_and_descends_on_the_shifted_images_alone():
+    case, c, identity = Case(method="fedrob", fedrob_penalty=4), 4, torch.eye(192).double()
+    matrix, delta = identity, torch.zeros(192).double()
+
+    def shifted():
+        return (case.x.flatten(1) @ matrix.T + delta).view(case.x.shape)
+
+    for _ in range(2):  # The second batch starts from the first one's shift.
+        for _ in range(2):
+            matrix, delta = (t.detach().requires_grad_() for t in (matrix, delta))
+            loss = cross_entropy(case.adv.eval()(shifted()), case.y, reduction="sum")
+            penalty = c * ((matrix - identity).square().sum() + delta.square().sum())
+            ascent = torch.autograd.grad(loss - penalty, (matrix, delta))
+            matrix, delta = matrix + ascent[0] / (2 * c), delta + ascent[1] / (2 * c)
+        case.f.module.zero_grad()
+        assert list(case.method.at_backward(case.step())) == ["adv"]
+        assert_close([case.kept["offset"] + identity, case.kept["delta"]], [matrix, delta])
+        assert (shifted() - case.x).abs().max() > 0.01
+        case.check(case.gradient(case.adv.train(), shifted().detach()))
+        case.x = case.x.flip(0) ** 2

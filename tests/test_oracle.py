@@ -54,8 +54,10 @@ def test_matches_the_released_code(oracle, case, record_property):
         return net
 
     dataset, users = oracle_data(oracle)
-    settings = make_settings(lr=0.05, batch_size=6, warmup_rounds=1, **CASES[case])
-    recipe = Recipe(settings, architecture, normalize=False, shuffle=False, random_start=False)
+    settings = make_settings(
+        lr=0.05, batch_size=6, warmup_rounds=1, normalize="none", **CASES[case]
+    )
+    recipe = Recipe(settings, architecture, shuffle=False, random_start=False)
     client = Client(dataset)
     state = run_rounds(Server(recipe, users, client), 4)
 

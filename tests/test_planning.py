@@ -2,20 +2,24 @@
 
 import pytest
 
-from fedrbn_ray._data.loading import load_dataset
+from fedrbn_ray._data.loading import list_data
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._federation.balance import balance, longest
-from fedrbn_ray._federation.trials import make_trials
+from fedrbn_ray._federation.trials import make_trials, without_too_large
 from fedrbn_ray._runtime.sizing import Node, Plan, make_plan
 from fedrbn_ray._settings.resolve import resolve
 from fedrbn_ray._settings.schema import Launch
-from fedrbn_ray._settings.spaces import load_space
+from fedrbn_ray._settings.spaces import builtin_spaces, load_space
 
 
 @pytest.fixture(scope="module")
 def trials_of():
-    dataset = load_dataset("builtin", 28)
-    return lambda space, **flags: make_trials(resolve(flags, space=load_space(space))[1], dataset)
+    domains = list_data("builtin").domains
+
+    def trials_of(space, first=5, **flags):
+        return make_trials(resolve(flags, space=load_space(space))[1], domains[:first], 10)
+
+    return trials_of
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +44,55 @@ def test_settings_that_a_method_does_not_read_make_no_new_trial(trials_of, tmp_p
         "fedrbn_weights=uniform_seed=0",
         "fatavg_seed=0",
     ]
+
+
+@pytest.mark.parametrize(
+    ("space", "points", "trials"),
+    [
+        ("benchmark", 24, 22),  # With all users AT, λ is idle.
+        ("ablation", 18, 5),
+        ("at_ratio", 50, 45),  # With no AT user, so are the AT domains.
+        ("temperature", 5, 5),
+        ("joint", 36, 36),
+        ("at_domain", 25, 25),
+    ],
+)
+def test_what_must_give_the_same_result_is_trained_once(trials_of, space, points, trials):
+    made = trials_of(space)
+    assert (sum(len(trial.points) for trial in made), len(made)) == (points, trials)
+    assert len({trial.name for trial in made}) == trials
+
+
+def test_with_all_users_at_lambda_and_temperature_are_idle(trials_of):
+    (trial,) = trials_of("joint", at_ratio=1, at_domains="all")
+    assert len(trial.points) == 12
+    assert (trial.effective["lambda"], trial.effective["temperature"]) == (None, None)
+
+
+def test_the_ablations_test_time_bns_come_from_one_model(trials_of):
+    three = ["clean", "adv-uniform", "adv"]
+    assert [trial.test_bns for trial in trials_of("ablation")] == [["clean", "adv"], *[three] * 4]
+
+
+def test_shares_that_round_to_the_same_users_are_one_trial(trials_of, tmp_path):
+    (tmp_path / "space.yaml").write_text("at_ratio: [0.5, 0.6, 0.7]")
+    trials = trials_of(str(tmp_path / "space.yaml"))
+    assert [(trial.at_users, len(trial.points)) for trial in trials] == [(15, 2), (20, 1)]
+
+
+@pytest.mark.parametrize("space", builtin_spaces())
+@pytest.mark.parametrize("first", [1, 2])
+def test_every_space_fits_data_with_few_domains(trials_of, space, first):
+    assert {trial.users for trial in trials_of(space, first)} == {5 * first}
+
+
+def test_fedrob_is_left_out_for_large_images_unless_it_is_all_that_is_asked():
+    flags, space = {"preset": "domainnet"}, load_space("benchmark")
+    points, (left_out,) = without_too_large(resolve(flags, space=space)[1])
+    assert left_out.method == "fedrob" and len({point.method for point in points}) == 5
+    points, _ = without_too_large(resolve(flags | {"method": "fedrob"}, space=space)[1])
+    with pytest.raises(InputError, match="GB matrix for each AT user"):
+        make_trials(points, (), 10)
 
 
 def test_work_is_balanced_by_cost():

@@ -16,9 +16,9 @@ import torch
 from processes import TINY, command, environment, manifest, run, succeed, table
 from safetensors import safe_open
 from safetensors.numpy import load_file
-from support import ROOT, SHARED, flat, make_settings, needs_shared, same
+from support import ROOT, SHARED, flat, load_dataset, make_settings, needs_shared, same
 
-from fedrbn_ray._data.loading import load_dataset
+from fedrbn_ray import load_results
 from fedrbn_ray._data.users import make_users
 from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.recipe import Recipe
@@ -28,7 +28,7 @@ from fedrbn_ray._federation.training import Training
 
 def check_against_one_process(out):
     """Every trial's files hold the very numbers that the algorithm gives without Ray."""
-    results, users = (table(out, name).set_index("trial") for name in ("results", "users"))
+    results, users = load_results(out), table(out, "users")
     for name, trial in manifest(out)["trials"].items():
         settings = make_settings(**trial["settings"])
         dataset = load_dataset(settings.data, settings.image_size)
@@ -36,12 +36,14 @@ def check_against_one_process(out):
         training = Training(Server(recipe, make_users(dataset.domains, settings), Client(dataset)))
         while not training.finished:
             training.step()
-        final = training.test()
-        assert results.loc[name, ["ra", "sa", "tested_round"]].tolist() == [
-            *final.test,
-            final.round,
+        final = training.test(list(dict.fromkeys(point["test_bn"] for point in trial["points"])))
+        rows = results[results["trial"] == name].fillna({"test_bn": ""})
+        assert rows[["test_bn", "ra", "sa", "tested_round"]].to_numpy().tolist() == [
+            [bn or "", *tested.test, final.round] for bn, tested in final.tests.items()
         ]
-        assert users.loc[name, "ra"].tolist() == [user.ra for user in final.users]
+        assert users["ra"][users["trial"] == name].tolist() == [
+            user.ra for tested in final.tests.values() for user in tested.users
+        ]
         for file, state in {"model": training.chosen, "last": training.last}.items():
             path = out / trial["folder"] / f"{file}.safetensors"
             expected = {
@@ -103,6 +105,21 @@ def test_the_sweep_prints_plain_lines_and_its_table_and_logs_the_rest(sweep):
     assert f"Files: runs/{out.name}" in done.stdout
     again = succeed([sys.executable, ROOT / "analysis/results_table.py", out]).stdout
     assert "paper MACs" in again and again in done.stdout
+    assert f"Report: runs/{out.name}/report.html" in done.stdout
+    assert "RA and SA against λ" in (out / "report.html").read_text(encoding="utf-8")
+
+
+def test_photos_and_the_papers_other_settings_give_the_algorithms_own_numbers(photos, tmp_path):
+    (tmp_path / "space.yaml").write_text(
+        "method: [fedrbn, fatprox, fedrob]\ntest_bn: [clean, adv-uniform, adv]\nimage_size: 16\n"
+        "augment: flip-rotate\nshare_sizes: dirichlet\nusers_per_round: 6\nthreat_model: released"
+    )
+    flags = ["--space", "space.yaml", "--data", photos, *TINY, "--actors", 2, "--out", "out"]
+    done = succeed(command("tune", *flags), tmp_path)
+    assert "Decoding photos" in done.stdout and "Threat model 'released'" in done.stdout
+    check_against_one_process(tmp_path / "out")
+    assert len(manifest(tmp_path / "out")["trials"]) == 3
+    assert len(table(tmp_path / "out", "results")) == 5
 
 
 LOGICAL_GPU_NODE = """

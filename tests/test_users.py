@@ -22,16 +22,39 @@ def rows(users, split):
     return np.concatenate([getattr(user, split) for user in users]).tolist()
 
 
-@given(count=st.integers(1, 20), val_ratio=st.floats(0.1, 0.8), seed=st.integers(0, 2**70))
-def test_every_image_goes_to_one_user_of_its_domain(count, val_ratio, seed):
-    users = users_of(users_per_domain=count, val_ratio=val_ratio, seed=seed)
+@pytest.mark.parametrize("sizes", ["equal", "dirichlet"])
+@given(
+    count=st.integers(1, 20),
+    val_ratio=st.floats(0.1, 0.8),
+    seed=st.integers(0, 2**70),
+    concentration=st.sampled_from([1e-6, 0.1, 1, 1e6]),
+)
+def test_every_image_goes_to_one_user_of_its_domain(sizes, count, val_ratio, seed, concentration):
+    shares = {"share_sizes": sizes, "size_concentration": concentration}
+    users = users_of(users_per_domain=count, val_ratio=val_ratio, seed=seed, **shares)
+    assert all(len(user.train) >= 2 and len(user.val) >= 1 for user in users)
     assert [user.id for user in users] == list(range(3 * count))
     for domain in DOMAINS:
         own = [user for user in users if user.domain == domain.name]
         assert sorted(rows(own, "train") + rows(own, "val")) == list(domain.pool)
         assert sorted(rows(own, "test")) == list(domain.test)
         assert abs(len(rows(own, "val")) - 200 * val_ratio) <= 0.5 + 1e-9
-        assert np.ptp([len(user.train) for user in own]) <= 1
+        assert np.ptp([len(user.test) for user in own]) <= 1
+        assert sizes == "dirichlet" or np.ptp([len(user.train) for user in own]) <= 1
+
+
+@pytest.mark.parametrize("concentration", [0.5, 5])
+def test_dirichlet_shares_have_the_distributions_variance(concentration):
+    values = {"share_sizes": "dirichlet", "size_concentration": concentration}
+    sizes = [len(user.train) for seed in range(100) for user in users_of(seed=seed, **values)]
+    variance = 0.2 * 0.8 / (5 * concentration + 1)
+    assert np.var((np.array(sizes) - 2) / 160) == pytest.approx(variance, rel=0.15)
+
+
+def test_the_pool_is_the_first_images_under_every_seed():
+    for seed in (0, 1):
+        users = users_of(max_pool=100, seed=seed)[5:10]
+        assert sorted(rows(users, "train") + rows(users, "val")) == list(range(260, 360))
 
 
 def test_seeds_change_the_shares_but_not_the_test_images():
@@ -49,7 +72,10 @@ def test_the_at_share_rounds_to_the_nearest_user(ratio, count, expected):
     assert sum(user.at for user in users_of(at_ratio=ratio, users_per_domain=count)) == 3 * expected
 
 
-@pytest.mark.parametrize(("wanted", "expected"), [("2", "ab"), ("c, a", "ac"), ("all", "abc")])
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [("2", "ab"), ("c, a", "ac"), ("all", "abc"), ("up-to-2", "ab"), ("up-to-9", "abc")],
+)
 def test_at_domains(wanted, expected):
     assert {user.domain for user in users_of(at_domains=wanted) if user.at} == set(expected)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from fedrbn_ray._errors import InputError
+from fedrbn_ray._errors import DownloadError, InputError
 
 
 def run_and_exit(command: Callable[[], bool]) -> NoReturn:
@@ -16,9 +16,9 @@ def run_and_exit(command: Callable[[], bool]) -> NoReturn:
         finished = command()
     except SystemExit as stop:  # --help exits with 0, and Ray's SIGTERM handler with 15.
         finished = not stop.code
-    except InputError as error:
+    except (InputError, DownloadError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -11,9 +11,10 @@ from fedrbn_ray._settings.resolve import flag
 from fedrbn_ray._settings.schema import Launch, Settings
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        # An abbreviation that works today could be made ambiguous by tomorrow's flag.
+        super().__init__(allow_abbrev=False, **options)
         # Before Python 3.14, argparse takes `-1e-3` for a flag and reports a missing value.
         self._negative_number_matcher = re.compile(r"-\.?\d")
 
@@ -22,13 +23,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog=f"fedrbn {command}",
         usage="%(prog)s [flags]",
         description=description,
-        epilog="A flag beats --config, which beats the space, which beats the preset.",
-        # An abbreviation that works today could be made ambiguous by tomorrow's flag.
-        allow_abbrev=False,
+        epilog="A flag beats --config, which beats the space, which beats the preset. "
+        "The defaults shown are those of the quick preset.",
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings, in YAML or JSON")
     parser.add_argument("--dry-run", action="store_true", help="list the trials and actors only")

@@ -1,9 +1,9 @@
 """A data set: the images of all domains in one array, which users index into."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,13 @@ from PIL import Image
 
 
 class Split(NamedTuple):
-    """Images as a source has them: uint8, (N, H, W) or (N, H, W, 3)."""
+    """Images as a source has them: uint8 of shape (N, H, W) or (N, H, W, 3), or N paths."""
 
-    images: NDArray[np.uint8]
-    labels: NDArray[np.int64]
+    images: NDArray[Any]
+    labels: NDArray[Any]
+
+    def take(self, rows: NDArray[Any]) -> "Split":
+        return Split(self.images[rows], self.labels[rows])
 
 
 class DomainImages(NamedTuple):
@@ -46,20 +49,20 @@ class Dataset:
         digest.update(self.labels.astype("<i8").data)
         return digest.hexdigest()
 
+    def portable(self) -> Self:
+        """The same data set, but one whose pickle holds the pixels, for other machines."""
+        return replace(self, images=np.asarray(self.images))
 
-def assemble(sources: Mapping[str, DomainImages], num_classes: int, image_size: int) -> Dataset:
-    domains, start = [], 0
-    for name, (pool, test) in sources.items():
-        middle = start + len(pool.labels)
-        end = middle + len(test.labels)
-        domains.append(Domain(name, range(start, middle), range(middle, end)))
-        start = end
-    splits = [split for source in sources.values() for split in source]
-    images = np.empty((start, 3, image_size, image_size), np.uint8)
-    for row, image in enumerate(image for split in splits for image in split.images):
-        images[row] = resize(image, image_size).transpose(2, 0, 1)
-    labels = np.concatenate([split.labels for split in splits])
-    return Dataset(images, labels, tuple(domains), num_classes)
+    def __reduce__(self) -> tuple[Callable[..., "Dataset"], tuple[Any, ...]]:
+        """Memory-mapped images travel as their file's name, so all processes share its pages."""
+        rest = (self.labels, self.domains, self.num_classes)
+        if isinstance(self.images, np.memmap):
+            return _map_again, (self.images.filename, *rest)
+        return Dataset, (self.images, *rest)
+
+
+def _map_again(file: str, *rest: Any) -> Dataset:
+    return Dataset(np.load(file, mmap_mode="r"), *rest)
 
 
 def resize(image: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:

@@ -6,29 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from fedrbn_ray._data.array_pickle import load_arrays
+from fedrbn_ray._data.benchmarks import in_order
 from fedrbn_ray._data.dataset import DomainImages, Split
+from fedrbn_ray._data.listing import DIGITS, Listing, make_listing, visible
 from fedrbn_ray._errors import InputError
 
-DIGIT_CLASSES = 10
 
-# "The first three domains" must mean the ones that it means in the paper.
-_PAPER_ORDER = ("MNIST", "SVHN", "USPS", "SynthDigits", "MNIST_M")
-
-
-def load_fedbn_digits(root: Path) -> dict[str, DomainImages]:
-    found = sorted(
-        folder.name
-        for folder in root.iterdir()
-        if (folder / "test.pkl").exists() or _partitions(folder)
-    )
+def read_fedbn_digits(root: Path) -> Listing | None:
+    found = [f.name for f in visible(root) if (f / "test.pkl").exists() or _partitions(f)]
     if not found:
-        raise InputError(
-            f"{root} holds no domain: expected <Domain>/partitions/train_part0.pkl and "
-            "<Domain>/test.pkl in it"
-        )
-    names = [name for name in _PAPER_ORDER if name in found]
-    names += [name for name in found if name not in names]
-    return {name: _domain(root / name) for name in names}
+        return None
+    sources = {name: _domain(root / name) for name in in_order(found)}
+    return make_listing("FedBN's Digits layout", sources, DIGITS)
 
 
 def _partitions(domain: Path) -> list[Path]:
@@ -69,7 +58,7 @@ def _split(path: Path) -> Split:
     if labels.dtype.kind not in "iuf":
         raise InputError(f"{path}: labels must be numbers, not {labels.dtype}")
     # SVHN's own files call the digit 0 "10", which would silently become an eleventh class.
-    strays = labels[~np.isin(labels, range(DIGIT_CLASSES))]
+    strays = labels[~np.isin(labels, range(len(DIGITS)))]
     if strays.size:
         raise InputError(f"{path}: labels must be the digits 0 to 9, but one is {strays[0]}")
     return Split(images, labels.reshape(-1).astype(np.int64))

@@ -1,22 +1,71 @@
-"""From the `data` setting to a data set."""
+"""From the `data` setting to a listing, whatever its layout, and from there to pixels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from fedrbn_ray._data.builtin import load_builtin
-from fedrbn_ray._data.dataset import Dataset, assemble
-from fedrbn_ray._data.fedbn_digits import DIGIT_CLASSES, load_fedbn_digits
+from fedrbn_ray._data.dataset import Dataset, resize
+from fedrbn_ray._data.fedbn_digits import read_fedbn_digits
+from fedrbn_ray._data.image_folders import read_image_folders
+from fedrbn_ray._data.listing import DIGITS, Listing, make_listing, visible
+from fedrbn_ray._data.npz_files import read_npz_files
+from fedrbn_ray._data.photo_cache import cached_photos
+from fedrbn_ray._data.split_lists import read_split_lists
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._settings.presets import PRESETS
 from fedrbn_ray._settings.schema import BUILTIN
 
+# Lists come before folders, since they lie beside the folders that they split.
+_LAYOUTS = (read_fedbn_digits, read_split_lists, read_npz_files, read_image_folders)
+_WRAPPING_FOLDERS = 3
 
-def load_dataset(data: str, image_size: int) -> Dataset:
-    if data == BUILTIN:
-        return assemble(load_builtin(), DIGIT_CLASSES, image_size)
-    folder = Path(data).expanduser()
+
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        if not folder.is_dir():
-            problem = "is not a folder" if folder.exists() else "does not exist"
-            raise InputError(f"the data folder {data} {problem}")
-        return assemble(load_fedbn_digits(folder), DIGIT_CLASSES, image_size)
+        yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+@_reading()
+def list_data(data: str) -> Listing:
+    if data == BUILTIN:
+        return make_listing("built-in digits", load_builtin(), DIGITS)
+    folder = Path(data).expanduser()
+    if not folder.is_dir():
+        problem = "is not a folder" if folder.exists() else "does not exist"
+        hints = [
+            f"; run `fedrbn data fetch {n}`, or pass --data"
+            for n, p in PRESETS.items()
+            if p["data"] == data
+        ]
+        raise InputError(f"the data folder {data} {problem}{''.join(hints)}")
+    for _ in range(1 + _WRAPPING_FOLDERS):
+        for read in _LAYOUTS:
+            if listing := read(folder):
+                return listing
+        inner = [path for path in visible(folder) if path.is_dir()]
+        if len(inner) != 1:
+            break
+        (folder,) = inner
+    raise InputError(
+        f"{data} holds no domain: expected <domain>/<class>/<image>, <domain>.npz, "
+        "<domain>_train.pkl or <Domain>/partitions/train_part0.pkl in it"
+    )
+
+
+@_reading()
+def load_images(listing: Listing, image_size: int) -> Dataset:
+    if missing := listing.missing():
+        raise InputError(missing)
+    if listing.photos:
+        images = cached_photos(listing.images, image_size)
+    else:
+        images = np.empty((len(listing.images), 3, image_size, image_size), np.uint8)
+        for row, image in enumerate(listing.images):
+            images[row] = resize(image, image_size).transpose(2, 0, 1)
+    return Dataset(images, listing.labels, listing.domains, len(listing.classes))

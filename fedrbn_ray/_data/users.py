@@ -1,9 +1,7 @@
 """Dividing each domain among its users, and choosing who can afford adversarial training."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +10,11 @@ from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._errors import InputError, unknown
 from fedrbn_ray._random import stream
 from fedrbn_ray._settings.schema import Settings
-from fedrbn_ray._settings.values import limit
+from fedrbn_ray._settings.values import limit, nearest
 
 Rows = NDArray[np.int64]
+
+_LEAST_TRAIN = 2  # BatchNorm cannot train on one image.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +28,14 @@ class User:
 
 
 def make_users(domains: Sequence[Domain], settings: Settings) -> list[User]:
-    at_domains = _at_domains([domain.name for domain in domains], settings)
+    at_domains = at_domain_names(domains, settings)
     count = settings.users_per_domain
-    at_count = max(_nearest(settings.at_ratio, count), settings.at_ratio > 0)
+    at_count = max(nearest(settings.at_ratio, count), settings.at_ratio > 0)
     splits = {domain.name: _splits(domain, settings) for domain in domains}
     _check_capacity(splits, settings)
     users: list[User] = []
     for name, rows in splits.items():
-        shares = zip(*(np.array_split(split, count) for split in rows), strict=True)
-        for place, (train, val, test) in enumerate(shares):
+        for place, (train, val, test) in enumerate(_shares(name, *rows, settings)):
             at = name in at_domains and place < at_count
             users.append(User(len(users), name, at, train, val, test))
     if isinstance(settings.users_per_round, int) and settings.users_per_round > len(users):
@@ -46,27 +45,45 @@ def make_users(domains: Sequence[Domain], settings: Settings) -> list[User]:
     return users
 
 
-def _nearest(share: float, count: int) -> int:
-    """Halves round up, on the decimal that was typed: 0.35 of 10 is 4."""
-    return math.floor(Fraction(str(share)) * count + Fraction(1, 2))
-
-
-def _at_domains(names: list[str], settings: Settings) -> Sequence[str]:
-    wanted = settings.at_domains
+def at_domain_names(domains: Sequence[Domain], settings: Settings) -> list[str]:
+    names, wanted = [domain.name for domain in domains], settings.at_domains
     if isinstance(wanted, tuple):
         for name in wanted:
             if name not in names:
                 raise InputError(f"at_domains: {unknown('domain', name, names)}")
-        return wanted
-    if isinstance(wanted, int) and wanted > len(names):
+        return [name for name in names if name in wanted]
+    if isinstance(wanted, str):
+        return names if wanted == "all" else names[: int(wanted.removeprefix("up-to-"))]
+    if wanted > len(names):
         raise InputError(f"at_domains is {wanted}, but the data has {len(names)} domains")
-    return names[: limit(wanted, len(names))]
+    return names[:wanted]
+
+
+def _shares(
+    name: str, train: Rows, val: Rows, test: Rows, settings: Settings
+) -> Iterable[tuple[Rows, Rows, Rows]]:
+    count = settings.users_per_domain
+    if settings.share_sizes == "equal":
+        trains, vals = np.array_split(train, count), np.array_split(val, count)
+    else:
+        concentration = np.full(count, settings.size_concentration)
+        parts = stream(settings.seed, "share sizes", name).dirichlet(concentration)
+        trains, vals = _deal(train, parts, _LEAST_TRAIN), _deal(val, parts, int(len(val) >= count))
+    return zip(trains, vals, np.array_split(test, count), strict=True)
+
+
+def _deal(rows: Rows, parts: NDArray[np.float64], least: int) -> list[Rows]:
+    """Everyone gets `least`, and the rest goes by `parts`."""
+    rest = len(rows) - least * len(parts)
+    ends = np.rint(np.cumsum(parts) * rest).astype(int) + least * np.arange(1, len(parts) + 1)
+    return np.split(rows, ends[:-1])
 
 
 def _splits(domain: Domain, settings: Settings) -> tuple[Rows, Rows, Rows]:
     rng = stream(settings.seed, "shares", domain.name)
-    pool = rng.permutation(np.asarray(domain.pool, np.int64))
-    val, train = np.split(pool, [_nearest(settings.val_ratio, len(pool))])
+    first = domain.pool[: limit(settings.max_pool, len(domain.pool))]
+    pool = rng.permutation(np.asarray(first, np.int64))
+    val, train = np.split(pool, [nearest(settings.val_ratio, len(pool))])
     # Every seed is tested on the same images; only who holds them changes.
     test = stream(0, "test images", domain.name).permutation(np.asarray(domain.test, np.int64))
     return (
@@ -77,8 +94,7 @@ def _splits(domain: Domain, settings: Settings) -> tuple[Rows, Rows, Rows]:
 
 
 def _check_capacity(splits: dict[str, tuple[Rows, Rows, Rows]], settings: Settings) -> None:
-    # BatchNorm cannot train on one image.
-    needs = {"training": 2, "validation": 1 if settings.eval_every else 0, "test": 1}
+    needs = {"training": _LEAST_TRAIN, "validation": 1 if settings.eval_every else 0, "test": 1}
     most, name, kind, images = min(
         (len(rows) // needs[kind], name, kind, len(rows))
         for name, split in splits.items()

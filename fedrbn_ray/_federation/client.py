@@ -41,17 +41,19 @@ class Client:
         f = self._network(broadcast.recipe)
         shared = f.place(broadcast.shared)
         total = PartialSum(broadcast.shared, self._device)
-        local, losses = {}, {}
+        local, kept, losses = {}, {}, {}
         for task in tasks:
             user = task.user.id
             f.load(shared | f.place(task.local))
-            losses[user] = self._local_epoch(f, broadcast, task)
+            own = f.place(task.kept)
+            losses[user] = self._local_epoch(f, broadcast, task, shared, own)
             local[user] = f.read(task.local)
-            kept = [np.array([*losses[user].values()]), *local[user].values()]
-            if not all(np.isfinite(array).all() for array in kept):
+            kept[user] = {name: tensor.cpu().numpy() for name, tensor in own.items()}
+            outputs = [np.array([*losses[user].values()]), *local[user].values()]
+            if not all(np.isfinite(array).all() for array in outputs):
                 raise DivergedError(f"user {user}'s loss or BN state is not finite")
             total.add(f.tensors(), task.weight)
-        return [Update(total.arrays(), local, losses)]
+        return [Update(total.arrays(), local, kept, losses)]
 
     def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
         f = self._network(broadcast.recipe)
@@ -75,14 +77,21 @@ class Client:
         model = f.fixed(task.bn)  # The attack's target is the very model that predicts.
         recipe, rows = broadcast.recipe, getattr(task.user, task.split)
         attack = recipe.attack(self._device, task.split, task.user.id, broadcast.round)
-        batches = [
-            (model(attack(model, x, y)), model(x), y)
-            for x, y in self._batches(f, recipe, rows, _EVAL_BATCH)
-        ]
+        batches = []
+        for images, y in self._batches(f, rows, _EVAL_BATCH):
+            x = recipe.inputs(images, f.dtype)
+            batches.append((model(attack(model, x, y)), model(x), y))
         attacked, clean, labels = map(torch.cat, zip(*batches, strict=True))
         return attacked, clean, labels
 
-    def _local_epoch(self, f: Network, broadcast: Broadcast, task: TrainTask) -> dict[str, float]:
+    def _local_epoch(
+        self,
+        f: Network,
+        broadcast: Broadcast,
+        task: TrainTask,
+        received: dict[str, Tensor],
+        kept: dict[str, Tensor],
+    ) -> dict[str, float]:
         recipe, user = broadcast.recipe, task.user
         settings, method = recipe.settings, recipe.method
         backward = method.at_backward if user.at else method.st_backward
@@ -94,9 +103,13 @@ class Client:
             rows = stream(settings.seed, "order", user.id, broadcast.round).permutation(rows)
 
         losses = defaultdict(list)
-        for x, y in self._batches(f, recipe, rows, settings.batch_size):
+        augment = recipe.augmentation(user.id, broadcast.round)
+        for images, y in self._batches(f, rows, settings.batch_size):
+            x = recipe.inputs(augment(images), f.dtype)
             f.module.zero_grad()
-            for name, loss in backward(Step(f, x, y, attack, task.calibrate)).items():
+            for name, loss in backward(
+                Step(f, x, y, attack, task.calibrate, received, kept)
+            ).items():
                 losses[name].append(loss.detach() * len(y))
             with torch.no_grad():
                 for parameter in f.parameters:
@@ -107,15 +120,11 @@ class Client:
             for name, terms in losses.items()
         }
 
-    def _batches(
-        self, f: Network, recipe: Recipe, rows: Rows, batch_size: int
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        sizes = batch_sizes(len(rows), batch_size)
-        images = torch.from_numpy(self._dataset.images[rows])
-        images = images.to(self._device).contiguous(memory_format=f.layout)
-        labels = torch.from_numpy(self._dataset.labels[rows]).to(self._device)
-        for x, y in zip(images.split(sizes), labels.split(sizes), strict=True):
-            yield recipe.inputs(x, f.dtype), y
+    def _batches(self, f: Network, rows: Rows, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for batch in np.split(rows, np.cumsum(batch_sizes(len(rows), batch_size))[:-1]):
+            images = torch.from_numpy(self._dataset.images[batch]).to(self._device)
+            labels = torch.from_numpy(self._dataset.labels[batch]).to(self._device)
+            yield images.contiguous(memory_format=f.layout), labels
 
     def _network(self, recipe: Recipe) -> Network:
         if self._cached is None or self._cached[0].id != recipe.id:

@@ -17,6 +17,8 @@ class RoundCost(NamedTuple):
     macs: int  # Real images, and the passes that are needed.
     paper_macs: int  # Every batch counted as full, and the paper's passes.
     by_user: tuple[int, ...]  # `macs` of each user in a typical round.
+    padded_images: int  # What `paper_macs` is charged for.
+    forward_macs: int
 
 
 def forward_macs(f: Network, image_size: int) -> int:
@@ -35,12 +37,14 @@ def round_cost(method: Method, users: Sequence[User], forward: int) -> RoundCost
     """Where a round draws only some of the users, this is the expected cost."""
     batch = method.settings.batch_size
     calibrate = any(user.at for user in users)
-    needed, paper = [], []
+    needed, paper, padded = [], [], []
     for user in users:
         per_image = passes(method, user, calibrate)
-        needed.append(forward * per_image.needed * len(user.train))
-        paper.append(forward * per_image.paper * math.ceil(len(user.train) / batch) * batch)
+        padded.append(math.ceil(len(user.train) / batch) * batch)
+        needed.append(per_image.macs(forward) * len(user.train))
+        paper.append(per_image.paper_macs(forward) * padded[-1])
     total = len(users)
     drawn = limit(method.settings.users_per_round, total)
     typical = tuple(needed[place * total // drawn] for place in range(drawn))
-    return RoundCost(sum(needed) * drawn // total, sum(paper) * drawn // total, typical)
+    macs, paper_macs, images = (sum(each) * drawn // total for each in (needed, paper, padded))
+    return RoundCost(macs, paper_macs, typical, images, forward)

@@ -25,6 +25,7 @@ class Broadcast:
 class TrainTask:
     user: User
     local: Arrays
+    kept: Arrays  # The method's own state, which is no part of the user's model.
     weight: float  # In the mean over users.
     calibrate: bool
     cost: float
@@ -48,6 +49,7 @@ class Update:
 
     partial_sum: Arrays
     local: dict[int, Arrays]
+    kept: dict[int, Arrays]
     losses: dict[int, dict[str, float]]
 
 

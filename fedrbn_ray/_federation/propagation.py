@@ -29,19 +29,28 @@ def similarity(
     return total / len(names)
 
 
+def mixing_weights(
+    targets: Sequence[Arrays],
+    sources: Sequence[Arrays],
+    layers: Sequence[str],
+    temperature: float | None,
+) -> Tensor:
+    """α, with a row for each target. Without a temperature it is uniform."""
+    if temperature is None:
+        return torch.full((len(targets), len(sources)), 1 / len(sources), dtype=torch.float64)
+    sim = similarity(targets, sources, layers)
+    # Shifted before the division, which a tiny temperature would overflow.
+    return ((sim - sim.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
+
+
 def propagate(
     targets: Sequence[Arrays],
     sources: Sequence[Arrays],
     layers: Sequence[str],
     temperature: float | None,
 ) -> list[Arrays]:
-    """The targets with their new BN_a. Without a temperature, the weights α are uniform."""
-    if temperature is None:
-        alpha = torch.full((len(targets), len(sources)), 1 / len(sources), dtype=torch.float64)
-    else:
-        sim = similarity(targets, sources, layers)
-        # Shifted before the division, which a tiny temperature would overflow.
-        alpha = ((sim - sim.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
+    """The targets with their new BN_a."""
+    alpha = mixing_weights(targets, sources, layers, temperature)
     received = [dict(target) for target in targets]
     for name in (f"{layer}.adv_{moment}" for layer in layers for moment in ("mean", "var")):
         mixtures = (alpha @ _stack(sources, name)).numpy()

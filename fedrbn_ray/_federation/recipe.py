@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fedrbn_ray._attacks.pgd import PGD
+from fedrbn_ray._federation.augment import flip_and_rotate
 from fedrbn_ray._methods.base import Method, make_method
 from fedrbn_ray._models.network import Network
-from fedrbn_ray._random import stream_seed
+from fedrbn_ray._random import stream, stream_seed
 from fedrbn_ray._settings.catalogue import MODELS
 from fedrbn_ray._settings.schema import Settings
 
@@ -26,7 +27,6 @@ def _normalize(x: Tensor) -> Tensor:
 class Recipe:
     settings: Settings
     architecture: Callable[[], nn.Module]
-    normalize: bool = True
     shuffle: bool = True
     random_start: bool = True
     # Survives pickling, so that a client can tell whether the network that it holds still fits.
@@ -44,16 +44,22 @@ class Recipe:
     def network(self, device: torch.device | str = "cpu") -> Network:
         """The network before training."""
         torch.manual_seed(stream_seed(self.settings.seed, "initial weights"))
-        inside = self.normalize and self.settings.threat_model == "pixel"
-        return Network(
-            self.architecture(), self.method.dual_bn, _normalize if inside else None, device
-        )
+        normalize = _normalize if self._normalizes("pixel") else None
+        return Network(self.architecture(), self.method.dual_bn, normalize, device)
 
     def inputs(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         """What the network and the attack see: pixels in [0, 1], unless the threat model is
         `released`, which normalises before the attack."""
         x = images.to(dtype) / 255 if images.dtype == torch.uint8 else images.to(dtype)
-        return _normalize(x) if self.normalize and self.settings.threat_model == "released" else x
+        return _normalize(x) if self._normalizes("released") else x
+
+    def _normalizes(self, threat_model: str) -> bool:
+        return self.settings.normalize == "half" and self.settings.threat_model == threat_model
+
+    def augmentation(self, user: int, round_: int) -> Callable[[Tensor], Tensor]:
+        if self.settings.augment == "none":
+            return lambda images: images
+        return partial(flip_and_rotate, rng=stream(self.settings.seed, "augment", user, round_))
 
     def attack(self, device: torch.device, purpose: str, user: int, round_: int) -> PGD:
         start = None

@@ -10,12 +10,12 @@ from fedrbn_ray._data.users import User
 from fedrbn_ray._federation.cost import passes
 from fedrbn_ray._federation.exact_sum import weighted_mean
 from fedrbn_ray._federation.messages import Broadcast, Clients, EvalTask, TrainTask
-from fedrbn_ray._federation.propagation import propagate
+from fedrbn_ray._federation.propagation import mixing_weights, propagate
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._models.dual_bn import Statistics
 from fedrbn_ray._models.network import Arrays
 from fedrbn_ray._random import stream
-from fedrbn_ray._records import Score
+from fedrbn_ray._records import Alpha, Score
 from fedrbn_ray._settings.values import limit
 
 
@@ -26,17 +26,25 @@ class State:
     round: int
     shared: Arrays
     local: dict[int, Arrays]
+    kept: dict[int, Arrays]  # What the method keeps for a user, beside their model.
     trained: frozenset[int]
 
 
 class Server:
-    def __init__(self, recipe: Recipe, users: Sequence[User], clients: Clients) -> None:
+    def __init__(
+        self, recipe: Recipe, users: Sequence[User], clients: Clients, forward: int = 1
+    ) -> None:
+        """`forward`, the MACs of a pass, serves only to balance the clients' work."""
         self.recipe = recipe
         self.users = users
         self._settings = recipe.settings
         self._method = recipe.method
         self._clients = clients
         self._initial = recipe.network()
+        self._forward = forward
+        self._temperature = (
+            self._settings.temperature if self._settings.weights == "cosine" else None
+        )
 
     def initial_state(self) -> State:
         f = self._initial
@@ -46,7 +54,7 @@ class Server:
             own |= f.bn_tensors()
         shared = f.read(name for name in tensors if name not in own)
         local = f.read(name for name in tensors if name in own)
-        return State(0, shared, {user.id: local for user in self.users}, frozenset())
+        return State(0, shared, {user.id: local for user in self.users}, {}, frozenset())
 
     def run_round(self, state: State) -> tuple[State, dict[str, float]]:
         """The next state, and each loss's mean over the users who have it."""
@@ -59,9 +67,10 @@ class Server:
             TrainTask(
                 user,
                 state.local[user.id],
+                state.kept.get(user.id, {}),
                 weight / total,
                 calibrate,
-                cost=len(user.train) * passes(self._method, user, calibrate).needed,
+                cost=len(user.train) * passes(self._method, user, calibrate).macs(self._forward),
             )
             for user, weight in zip(users, weights, strict=True)
         ]
@@ -69,14 +78,20 @@ class Server:
 
         shared = weighted_mean(state.shared, (update.partial_sum for update in updates))
         local = state.local | {k: own for update in updates for k, own in update.local.items()}
-        state = State(round_, shared, local, state.trained | {user.id for user in users})
+        kept = state.kept | {k: own for update in updates for k, own in update.kept.items()}
+        state = State(round_, shared, local, kept, state.trained | {user.id for user in users})
         losses = [loss for update in updates for loss in update.losses.values()]
         # Once here serves both the evaluation and the round that come next.
-        return self._propagate(state), _mean_losses(losses)
+        return self._propagate(state, self._temperature), _mean_losses(losses)
 
-    def evaluate(self, state: State, split: Literal["val", "test"]) -> list[Score]:
+    def evaluate(
+        self, state: State, split: Literal["val", "test"], test_bn: str = "adv"
+    ) -> list[Score]:
         """Each user's score, on their own images and with their own model."""
-        bn = self.test_bn(state)
+        if test_bn == "adv-uniform":
+            state = self._propagate(state, temperature=None)
+        adv = self._method.dual_bn and test_bn != "clean" and self.sources(state)
+        bn: Statistics = "adv" if adv else "clean"
         tasks = [EvalTask(user, state.local[user.id], split, bn) for user in self.users]
         scores = self._clients.evaluate(Broadcast(self.recipe, state.shared, state.round), tasks)
         return [scores[user.id] for user in self.users]
@@ -85,22 +100,33 @@ class Server:
         """The AT users whose BN_a has seen an attack."""
         return [user for user in self.users if user.at and user.id in state.trained]
 
-    def test_bn(self, state: State) -> Statistics:
-        adv = self._method.dual_bn and self._settings.test_bn == "adv" and self.sources(state)
-        return "adv" if adv else "clean"
+    def alpha(self, state: State) -> Alpha | None:
+        """The weights that gave the ST users their BN_a, if any did."""
+        targets, sources = self._exchange(state)
+        if not targets:
+            return None
+        states = list(targets.values()), list(sources.values())
+        weights = mixing_weights(*states, self._initial.bn_layers, self._temperature)
+        return Alpha(list(targets), list(sources), weights.tolist())
 
     def _sample(self, round_: int) -> list[User]:
         count = limit(self._settings.users_per_round, len(self.users))
         order = stream(self._settings.seed, "users", round_).permutation(len(self.users))
         return [self.users[index] for index in sorted(order[:count])]
 
-    def _propagate(self, state: State) -> State:
-        sources = [state.local[user.id] for user in self.sources(state)]
-        targets = {user.id: state.local[user.id] for user in self.users if not user.at}
-        if not (self._method.propagates and sources and targets):
+    def _exchange(self, state: State) -> tuple[dict[int, Arrays], dict[int, Arrays]]:
+        """The BN of the users who receive statistics, and of those who give them."""
+        sources = {user.id: state.local[user.id] for user in self.sources(state)}
+        if not (self._method.propagates and sources):
+            return {}, {}
+        return {user.id: state.local[user.id] for user in self.users if not user.at}, sources
+
+    def _propagate(self, state: State, temperature: float | None) -> State:
+        targets, sources = self._exchange(state)
+        if not targets:
             return state
-        temperature = self._settings.temperature if self._settings.weights == "cosine" else None
-        received = propagate(list(targets.values()), sources, self._initial.bn_layers, temperature)
+        states = list(targets.values()), list(sources.values())
+        received = propagate(*states, self._initial.bn_layers, temperature)
         return replace(state, local=state.local | dict(zip(targets, received, strict=True)))
 
 

@@ -1,10 +1,12 @@
-"""A whole trial: its rounds, the choice of a round on validation data, and the one test."""
+"""A whole trial: its rounds, the choice of a round on validation data, and the test."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from fedrbn_ray._federation.server import Server, State
-from fedrbn_ray._records import FinalReport, RoundReport, Score, UserReport
+from fedrbn_ray._records import FinalReport, RoundReport, Score, Tested, UserReport
 
 
 def _mean(scores: list[Score]) -> Score:
@@ -29,31 +31,39 @@ class Training:
         seconds = time.perf_counter() - start
 
         every, val = self._settings.eval_every, None
+        model = replace(self.last, kept={})  # FedRob's matrices would outweigh all the rest.
         if not every:
-            self.chosen = self.last
+            self.chosen = model
         elif self.last.round % every == 0 or self.finished:
             val = _mean(self._server.evaluate(self.last, "val"))
             if self._chosen_val is None or fmean(val) > fmean(self._chosen_val):
-                self.chosen, self._chosen_val = self.last, val
+                self.chosen, self._chosen_val = model, val
         return RoundReport(self.last.round, seconds, losses, val)
 
-    def test(self) -> FinalReport:
+    def test(self, test_bns: Sequence[str | None]) -> FinalReport:
+        """Tests the chosen round with each BN. None is that of a method without dual BN."""
         state = self.chosen
-        scores = self._server.evaluate(state, "test")
-        bn = self._server.test_bn(state)
+        tests = {bn: self._test(state, bn or "adv") for bn in test_bns}
+        return FinalReport(state.round, tests, self._server.alpha(state), self._notes(state))
+
+    def _test(self, state: State, test_bn: str) -> Tested:
+        val = self._chosen_val
+        if val and test_bn != "adv":
+            val = _mean(self._server.evaluate(state, "val", test_bn))
+        scores = self._server.evaluate(state, "test", test_bn)
         users = [
             UserReport(u.id, u.domain, "AT" if u.at else "ST", len(u.train), len(u.test), *score)
             for u, score in zip(self._server.users, scores, strict=True)
         ]
-        return FinalReport(
-            state.round, bn, self._chosen_val, _mean(scores), users, self._notes(state)
-        )
+        return Tested(val, _mean(scores), users)
 
     def _notes(self, state: State) -> list[str]:
         """Where the tested model is not what its settings suggest."""
         server, settings, notes = self._server, self._settings, []
         method = server.recipe.method
-        calibrates = "lambda" not in method.idle_settings() and settings.lambda_ > 0
+        at_users = sum(user.at for user in server.users)
+        idle = method.idle_settings(at_users, len(server.users) - at_users)
+        calibrates = "lambda" not in idle and settings.lambda_ > 0
         if method.dual_bn and not server.sources(state):
             lost = "nothing was transferred, lambda counted as 0 and " if method.propagates else ""
             notes.append(f"no AT user had trained, so {lost}evaluation used the clean BN")

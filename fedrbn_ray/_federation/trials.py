@@ -1,44 +1,102 @@
-"""From a sweep's settings to its trials: checked against the data, named and costed."""
+"""From a sweep's points to its trials: checked against the data, merged, named and costed."""
 
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from fedrbn_ray._data.dataset import Dataset
-from fedrbn_ray._data.users import make_users
+from fedrbn_ray._data.dataset import Domain
+from fedrbn_ray._data.users import User, at_domain_names, make_users
+from fedrbn_ray._errors import TooLargeError
 from fedrbn_ray._federation.cost import forward_macs, round_cost
 from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._methods.base import make_method
-from fedrbn_ray._records import Trial
+from fedrbn_ray._methods.base import Method, make_method
+from fedrbn_ray._records import LeftOut, Point, Trial
 from fedrbn_ray._settings.schema import Settings
 
+# These act only through the users that they make, so two values may well come to the same.
+_MAKE_USERS = (
+    *("users_per_domain", "share_sizes", "size_concentration", "at_ratio", "at_domains"),
+    *("val_ratio", "max_pool", "max_train", "max_val", "max_test"),
+)
 
-def make_trials(points: Sequence[Settings], dataset: Dataset) -> list[Trial]:
-    """Points that differ only in settings which their method does not read are one trial."""
-    distinct: dict[tuple[Any, ...], Settings] = {}
+
+def without_too_large(points: Sequence[Settings]) -> tuple[list[Settings], list[LeftOut]]:
+    """The points whose method takes images of their size, unless there are none."""
+    kept, left_out = [], {}
     for settings in points:
-        distinct.setdefault(tuple(_effective(settings).values()), settings)
-    effective = [_effective(settings) for settings in distinct.values()]
+        try:
+            make_method(settings)
+            kept.append(settings)
+        except TooLargeError as error:
+            left_out[settings.method] = LeftOut(settings.method, str(error))
+    return kept or list(points), list(left_out.values())
 
+
+def make_trials(
+    points: Sequence[Settings], domains: Sequence[Domain], num_classes: int
+) -> list[Trial]:
+    """Points that must train the same model are one trial."""
     forward: dict[str, int] = {}
-    trials = []
-    for name, settings, values in zip(_names(effective), distinct.values(), effective, strict=True):
-        recipe = Recipe.of(settings, dataset.num_classes)
-        users = make_users(dataset.domains, settings)
-        if settings.model not in forward:
-            forward[settings.model] = forward_macs(recipe.network(), settings.image_size)
-        cost = round_cost(recipe.method, users, forward[settings.model])
+    trials: dict[Hashable, Trial] = {}
+    for settings in _with_each_domain(points, domains):
+        method, users = make_method(settings), make_users(domains, settings)
         at_users = sum(user.at for user in users)
-        trials.append(Trial(name, settings, values, len(users), at_users, *cost))
-    return trials
+        asked = _asked(method, domains)
+        idle = method.idle_settings(at_users, len(users) - at_users)
+        point = Point(asked, _test_bn(method, at_users, idle))
+        effective = asked | dict.fromkeys(idle | {"test_bn"})
+        if not at_users:
+            effective["at_domains"] = None
+
+        key = (_digest(users), *(v for name, v in effective.items() if name not in _MAKE_USERS))
+        if key not in trials:
+            if settings.model not in forward:
+                network = Recipe.of(settings, num_classes).network()
+                forward[settings.model] = forward_macs(network, settings.image_size)
+            cost = round_cost(method, users, forward[settings.model])
+            trials[key] = Trial("", settings, effective, (), len(users), at_users, *cost)
+        if point not in trials[key].points:
+            trials[key] = replace(trials[key], points=(*trials[key].points, point))
+    names = _names([trial.effective for trial in trials.values()])
+    return [replace(trial, name=name) for trial, name in zip(trials.values(), names, strict=True)]
 
 
-def _effective(settings: Settings) -> dict[str, Any]:
-    idle = make_method(settings).idle_settings()
-    return {
-        key: None if key in idle else ",".join(value) if isinstance(value, tuple) else value
-        for key, value in settings.model_dump().items()
-    }
+def _with_each_domain(points: Sequence[Settings], domains: Sequence[Domain]) -> Iterator[Settings]:
+    for settings in points:
+        if settings.at_domains == "each":
+            yield from (settings.model_copy(update={"at_domains": (d.name,)}) for d in domains)
+        else:
+            yield settings
+
+
+def _asked(method: Method, domains: Sequence[Domain]) -> dict[str, Any]:
+    settings = method.settings
+    unread = method.unread_settings()
+    if settings.share_sizes == "equal":
+        unread.add("size_concentration")
+    names = at_domain_names(domains, settings)
+    at_domains = "all" if len(names) == len(domains) else ",".join(names)
+    return settings.model_dump() | {"at_domains": at_domains} | dict.fromkeys(unread)
+
+
+def _test_bn(method: Method, at_users: int, idle: set[str]) -> str | None:
+    """The plainest test-time BN that gives what was asked for."""
+    asked = method.settings.test_bn
+    if not method.dual_bn:
+        return None
+    if not at_users:
+        return "clean"
+    return "adv" if asked == "adv-uniform" and "temperature" in idle else asked
+
+
+def _digest(users: Sequence[User]) -> bytes:
+    digest = hashlib.sha256()
+    for user in users:
+        for rows in (user.train, user.val, user.test):
+            digest.update(f"{user.at},{len(rows)};".encode() + rows.tobytes())
+    return digest.digest()
 
 
 def _names(trials: list[dict[str, Any]]) -> list[str]:

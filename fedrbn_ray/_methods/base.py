@@ -1,7 +1,7 @@
 """The hooks of a method. Their defaults are federated adversarial training."""
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -26,6 +26,8 @@ class Step:
     y: Tensor
     attack: PGD
     calibrate: bool  # The warm-up is over, and an AT user has trained.
+    received: Mapping[str, Tensor]  # The shared tensors, as the round began.
+    kept: dict[str, Tensor]  # Whatever the method puts here stays with the user.
 
 
 class Passes(NamedTuple):
@@ -34,12 +36,20 @@ class Passes(NamedTuple):
 
     needed: int
     paper: int
+    other_macs: int = 0  # Outside the network.
+
+    def macs(self, forward: int) -> int:
+        return self.needed * forward + self.other_macs
+
+    def paper_macs(self, forward: int) -> int:
+        return self.paper * forward + self.other_macs
 
 
 class Method:
     local_bn: ClassVar[bool] = False
     dual_bn: ClassVar[bool] = False
     propagates: ClassVar[bool] = False
+    own_settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -70,16 +80,20 @@ class Method:
         """The weights, in any scale, of the users who train in a round."""
         return [len(user.train) for user in users]
 
-    def idle_settings(self) -> set[str]:
-        """The settings that this method does not read."""
-        idle = {"lambda", "warmup_rounds", "clip_norm"}
-        if not self.propagates:
-            idle |= {"weights", "temperature"}
-        if self.settings.weights == "uniform":
-            idle.add("temperature")
-        if not self.dual_bn:
-            idle.add("test_bn")
-        return idle
+    def unread_settings(self) -> set[str]:
+        """The settings that this method does not read, whoever its users are."""
+        read = {"method", *self.own_settings}
+        if self.dual_bn:
+            read.add("test_bn")
+        if self.propagates:
+            read |= {"weights", "temperature"} if self.settings.weights == "cosine" else {"weights"}
+        return set(Settings.names("method")) - read
+
+    def idle_settings(self, at_users: int, st_users: int) -> set[str]:
+        """The settings that cannot change the result with these users."""
+        # A single source gets all of the weight.
+        mixes = at_users > 1 and st_users > 0
+        return self.unread_settings() | (set() if mixes else {"weights", "temperature"})
 
 
 def make_method(settings: Settings) -> Method:

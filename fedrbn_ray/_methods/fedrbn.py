@@ -11,6 +11,7 @@ class FedRBN(Method):
     local_bn = True
     dual_bn = True
     propagates = True
+    own_settings = ("lambda", "warmup_rounds", "clip_norm")
 
     def st_backward(self, step: Step) -> Losses:
         """clip(λ∇ℓ_cal) + (1 − λ)∇ℓ_c"""
@@ -33,8 +34,11 @@ class FedRBN(Method):
         passes = 3 if lambda_ == 0 else 4 if lambda_ == 1 else 6
         return Passes(needed=passes, paper=passes)
 
-    def idle_settings(self) -> set[str]:
-        return super().idle_settings() - {"lambda", "warmup_rounds", "clip_norm"}
+    def idle_settings(self, at_users: int, st_users: int) -> set[str]:
+        idle = super().idle_settings(at_users, st_users)
+        if not (at_users and st_users):
+            return idle | set(self.own_settings)
+        return idle if self.settings.lambda_ else idle | {"warmup_rounds", "clip_norm"}
 
     def _lambda(self, calibrate: bool) -> float:
         return self.settings.lambda_ if calibrate else 0

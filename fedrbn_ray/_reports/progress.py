@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from fedrbn_ray._records import FinalReport, Placement, RoundReport, Trial
+from fedrbn_ray._terminal import SECONDS_BETWEEN_LINES, is_interactive
 
-_SECONDS_BETWEEN_LINES = 15
 _TRIALS_SHOWN = 8
 
 
@@ -33,7 +33,7 @@ class Progress:
         self._last_report: dict[str, float] = {}
         self._busy_seconds = 0.0
         self._last_line = -float("inf")
-        self._interactive = console.is_terminal and not console.is_dumb_terminal
+        self._interactive = is_interactive(console)
         self._live = Live(
             console=console,
             get_renderable=self._render,
@@ -65,12 +65,17 @@ class Progress:
         self._busy_seconds += now - self._last_report[trial.name]
         self._last_report[trial.name] = now
         self._rounds[trial.name] = report.round
-        if not self._interactive and now - self._last_line >= _SECONDS_BETWEEN_LINES:
+        if not self._interactive and now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
             self._console.print(self._status())
 
     def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None:
-        self._end(trial, f"RA {report.test.ra:.1f}, SA {report.test.sa:.1f}")
+        scores = [
+            f"RA {tested.test.ra:.1f}, SA {tested.test.sa:.1f}"
+            + f" ({bn})" * (len(report.tests) > 1)
+            for bn, tested in report.tests.items()
+        ]
+        self._end(trial, "; ".join(scores))
 
     def on_failure(self, trial: Trial, cause: str) -> None:
         self._end(trial, f"failed: {cause}")

@@ -12,9 +12,11 @@ from fedrbn_ray._errors import InputError
 from fedrbn_ray._files import write_atomically
 from fedrbn_ray._records import (
     FORMAT_VERSION,
+    Alpha,
     FinalReport,
     Placement,
     RoundReport,
+    Tested,
     Trial,
     UserReport,
 )
@@ -22,6 +24,7 @@ from fedrbn_ray._settings.schema import Settings
 
 MANIFEST, RESULTS, ROUNDS, USERS = "manifest.json", "results.csv", "rounds.csv", "users.csv"
 LOG, TUNE_STATE, TRIALS = "ray.log", "ray-tune", "trials"
+ALPHA, REPORT, REPORT_FILES = "alpha.csv", "report.html", "report"
 _OURS = (
     MANIFEST,
     RESULTS,
@@ -30,6 +33,9 @@ _OURS = (
     LOG,
     TUNE_STATE,
     TRIALS,
+    ALPHA,
+    REPORT,
+    REPORT_FILES,
     "model.safetensors",
     "last.safetensors",
 )
@@ -52,7 +58,7 @@ _COLUMNS = {
         *("round", "train_seconds", "clean_loss", "adv_loss", "calibration_loss"),
         *("val_ra", "val_sa"),
     ],
-    USERS: [*_KEY, *UserReport._fields],
+    USERS: [*_KEY, "test_bn", *UserReport._fields],
 }
 
 
@@ -82,7 +88,15 @@ def _key(trial: Trial) -> dict[str, Any]:
     return {"trial": trial.name} | {name: trial.effective[name] for name in _KEY[1:]}
 
 
-def _val(report: RoundReport | FinalReport) -> dict[str, float]:
+def _alpha_csv(alpha: Alpha) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["user", *alpha.at_users])
+    writer.writerows([user, *row] for user, row in zip(alpha.st_users, alpha.weights, strict=True))
+    return text.getvalue().encode()
+
+
+def _val(report: RoundReport | Tested) -> dict[str, float]:
     return {"val_ra": report.val.ra, "val_sa": report.val.sa} if report.val else {}
 
 
@@ -91,12 +105,15 @@ class RunFolder:
 
     def __init__(self, path: Path, trials: Sequence[Trial], about: dict[str, Any]) -> None:
         self.path = path.absolute()  # Trials run in another directory.
-        self._results: dict[str, dict[str, Any]] = {}
+        self._results: dict[str, list[dict[str, Any]]] = {}
         self._trials: dict[str, dict[str, Any]] = {
             trial.name: {
                 "status": "unfinished",
                 "folder": f"{TRIALS}/{trial.name}" if about["command"] == "tune" else ".",
                 "settings": trial.settings.model_dump(),
+                "users": trial.users,
+                "at_users": trial.at_users,
+                "points": [point._asdict() for point in trial.points],
             }
             for trial in trials
         }
@@ -108,9 +125,9 @@ class RunFolder:
             (path / MANIFEST).touch(exist_ok=False)
         except OSError as error:
             raise InputError(f"cannot write {error.filename}: {error.strerror}") from None
-        self._write_manifest()
         for name in _COLUMNS:
             write_atomically(self.path / name, _csv(name, [], header=True))
+        self._write_manifest()
 
     @property
     def trial_folders(self) -> dict[str, Path]:
@@ -133,13 +150,14 @@ class RunFolder:
         notes = list(report.notes)
         if any(actor.gpus and actor.device == "cpu" for actor in actors):
             notes.append("the actors held GPUs that CUDA could not use, and ran on the CPU")
-        self._append(USERS, [_key(trial) | user._asdict() for user in report.users])
-        self._results[trial.name] = {
+        for bn, tested in report.tests.items():
+            self._append(USERS, [_key(trial) | {"test_bn": bn} | u._asdict() for u in tested.users])
+        if report.alpha:
+            folder = self.path / self._trials[trial.name]["folder"]
+            write_atomically(folder / ALPHA, _alpha_csv(report.alpha))
+        common = {
             "trial": trial.name,
             **trial.effective,
-            **report.test._asdict(),
-            **_val(report),
-            "test_bn": trial.effective["test_bn"] and report.bn,
             "macs": trial.macs,
             "paper_macs": trial.paper_macs,
             "users": trial.users,
@@ -147,8 +165,12 @@ class RunFolder:
             "tested_round": report.round,
             "notes": "; ".join(notes),
         }
+        self._results[trial.name] = [
+            common | {"test_bn": bn} | tested.test._asdict() | _val(tested)
+            for bn, tested in report.tests.items()
+        ]
         # In the order of the space, whichever trial finished first.
-        rows = (self._results[name] for name in self._trials if name in self._results)
+        rows = (row for name in self._trials for row in self._results.get(name, ()))
         write_atomically(self.path / RESULTS, _csv(RESULTS, rows, header=True))
         self._trials[trial.name].update(status="finished", actors=[a._asdict() for a in actors])
         self._write_manifest()

@@ -34,6 +34,7 @@ class Driver(tune.Trainable):
         self._context = context
         self._pool = ActorPool(context.plan, context.dataset)
         self._placements = self._pool.placements()
+        self._dataset = ray.get(context.dataset)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -41,10 +42,10 @@ class Driver(tune.Trainable):
         trial = new_config["trial"]
         self._folder = self._context.folders[trial["name"]]
         self._settings = Settings.model_validate(trial["settings"])
-        dataset = ray.get(self._context.dataset)
-        recipe = Recipe.of(self._settings, dataset.num_classes)
-        users = make_users(dataset.domains, self._settings)
-        self._training = Training(Server(recipe, users, self._pool))
+        self._test_bns = trial["test_bns"]
+        recipe = Recipe.of(self._settings, self._dataset.num_classes)
+        users = make_users(self._dataset.domains, self._settings)
+        self._training = Training(Server(recipe, users, self._pool, trial["forward_macs"]))
         return True
 
     def step(self) -> dict[str, Any]:
@@ -53,7 +54,8 @@ class Driver(tune.Trainable):
         if training.finished:
             save_state(self._folder / "last.safetensors", training.last, self._settings)
             save_state(self._folder / "model.safetensors", training.chosen, self._settings)
-            result |= {"final_report": training.test(), "placements": self._placements}
+            final = training.test(self._test_bns)
+            result |= {"final_report": final, "placements": self._placements}
         return result
 
     def cleanup(self) -> None:

@@ -33,7 +33,12 @@ def run_trials(
     resources = tune.PlacementGroupFactory([{}] + [bundle] * plan.actors)
     # Longest first, so that the sweep does not end with one long trial and idle cores.
     configs = [
-        {"name": trial.name, "settings": trial.settings.model_dump()}
+        {
+            "name": trial.name,
+            "settings": trial.settings.model_dump(),
+            "test_bns": trial.test_bns,
+            "forward_macs": trial.forward_macs,
+        }
         for trial in sorted(trials, key=lambda trial: -trial.work)
     ]
     # It warns that Tune's own result files are missing, and the run folder's replace them.

@@ -9,7 +9,11 @@ _FEDRBN: dict[str, Any] = {
     "weights": "cosine",
     "test_bn": "adv",
     "clip_norm": 10,
+    "prox_mu": 1e-3,
+    "fedrob_penalty": 10,
     "users_per_round": "all",
+    "share_sizes": "equal",
+    "size_concentration": 1,
     "at_ratio": 0.2,
     "at_domains": "all",
     "batch_size": 32,
@@ -19,14 +23,26 @@ _FEDRBN: dict[str, Any] = {
     "threat_model": "pixel",
 }
 
+_PAPER = _FEDRBN | {
+    "max_train": "all",
+    "max_val": "all",
+    "max_test": "all",
+    "lr": 0.01,
+    "warmup_rounds": 11,
+    "eval_every": 1,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": _FEDRBN
     | {
         "data": "builtin",
         "image_size": 28,
+        "normalize": "half",
+        "augment": "none",
         "model": "small",
         "users_per_domain": 5,
         "val_ratio": 0.15,
+        "max_pool": "all",
         "max_train": 1115,
         "max_val": 200,
         "max_test": 480,
@@ -34,5 +50,29 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rounds": 20,
         "warmup_rounds": 4,
         "eval_every": 5,
+    },
+    "digits": _PAPER
+    | {
+        "data": "data/digits",
+        "image_size": 28,
+        "normalize": "half",
+        "augment": "none",
+        "model": "digit-net",
+        "users_per_domain": 10,
+        "max_pool": 2229,  # Partitions 0 to 2.
+        "val_ratio": 0.5,
+        "rounds": 500,
+    },
+    "domainnet": _PAPER
+    | {
+        "data": "data/domainnet",
+        "image_size": 256,
+        "normalize": "none",
+        "augment": "flip-rotate",
+        "model": "alexnet",
+        "users_per_domain": 5,
+        "max_pool": 2103,  # The size of the smallest domain.
+        "val_ratio": 0.6,
+        "rounds": 600,
     },
 }

@@ -9,6 +9,7 @@ from fedrbn_ray._settings.presets import PRESETS
 from fedrbn_ray._settings.values import CountOrAll, Domains, Real, Whole, one_of
 
 BUILTIN = "builtin"
+TEST_BNS = ("clean", "adv-uniform", "adv")
 
 
 def _setting(group: str, description: str, **constraints: Any) -> Any:
@@ -21,8 +22,12 @@ class _Schema(BaseModel):
     )
 
     @classmethod
-    def names(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
+    def names(cls, group: str | None = None) -> list[str]:
+        return [
+            field.alias or name
+            for name, field in cls.model_fields.items()
+            if group is None or field.json_schema_extra == {"group": group}
+        ]
 
 
 class Settings(_Schema):
@@ -36,21 +41,36 @@ class Settings(_Schema):
     weights: Annotated[str, one_of("weights", ("cosine", "uniform"))] = _setting(
         "method", "how the AT users' statistics are mixed: cosine or uniform"
     )
-    test_bn: Annotated[str, one_of("test BN", ("adv", "clean"))] = _setting(
-        "method", "the statistics that a dual-BN model is evaluated with: adv or clean"
+    test_bn: Annotated[str, one_of("test BN", TEST_BNS)] = _setting(
+        "method", "the statistics that a dual-BN model is tested with: adv, adv-uniform or clean"
     )
     warmup_rounds: Whole = _setting("method", "first rounds, in which lambda counts as 0", ge=0)
     clip_norm: Real = _setting("method", "limit on the calibration gradient's L2 norm", gt=0)
+    prox_mu: Real = _setting("method", "weight of FATProx's proximal term", ge=0)
+    fedrob_penalty: Real = _setting("method", "FedRob's penalty on the affine shift", gt=0)
 
     users_per_domain: Whole = _setting("users", "users who share each domain's images", ge=1)
     users_per_round: CountOrAll = _setting("users", "users drawn to train in a round, or all")
+    share_sizes: Annotated[str, one_of("share sizes", ("equal", "dirichlet"))] = _setting(
+        "users", "the sizes of a domain's users' shares: equal or dirichlet"
+    )
+    size_concentration: Real = _setting(
+        "users", "concentration of Dirichlet-sized shares; lower is more unequal", gt=0
+    )
     at_ratio: Real = _setting("users", "share of AT users within each AT domain", ge=0, le=1)
     at_domains: Domains = _setting(
-        "users", "domains that have AT users: all, the first N, or names joined by commas"
+        "users", "domains with AT users: all, the first N, up-to-N, each, or names joined by commas"
     )
 
-    data: str = _setting("data", f"{BUILTIN}, or a folder in FedBN's Digits layout", min_length=1)
+    data: str = _setting("data", f"{BUILTIN}, or a folder of domains", min_length=1)
     image_size: Whole = _setting("data", "side that images are resized to", ge=1, le=1024)
+    normalize: Annotated[str, one_of("normalisation", ("half", "none"))] = _setting(
+        "data", "half (mean 0.5, standard deviation 0.5) or none"
+    )
+    augment: Annotated[str, one_of("augmentation", ("none", "flip-rotate"))] = _setting(
+        "data", "none, or flip-rotate to flip training images and turn them by up to 30 degrees"
+    )
+    max_pool: CountOrAll = _setting("data", "take the first N of a domain's training pool, or all")
     val_ratio: Real = _setting(
         "data", "share of a domain's training pool kept for validation", ge=0, lt=1
     )

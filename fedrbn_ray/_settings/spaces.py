@@ -25,6 +25,10 @@ class Space:
     def name(self) -> str:
         return self.path.stem
 
+    @property
+    def builtin(self) -> bool:
+        return self.path in builtin_spaces().values()
+
 
 def builtin_spaces() -> dict[str, Path]:
     here = Path(__file__).parent

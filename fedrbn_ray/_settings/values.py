@@ -1,7 +1,9 @@
 """The kinds of value that a setting takes, in the spellings that people use."""
 
+import math
 import re
 from collections.abc import Collection
+from fractions import Fraction
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -43,6 +45,8 @@ def _count_or_all(value: Any) -> Any:
 
 
 def _domains(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"each|up-to-[1-9][0-9]*", value.strip().lower()):
+        return value.strip().lower()
     if isinstance(value, str) and not _is_all(value) and not value.strip().isdecimal():
         value = value.split(",")
     if not isinstance(value, list | tuple):
@@ -72,3 +76,8 @@ Domains = Annotated[int | str | tuple[str, ...], BeforeValidator(_domains)]
 def limit(count: int | str, available: int) -> int:
     """How many of `available` a `CountOrAll` admits."""
     return available if isinstance(count, str) else min(count, available)
+
+
+def nearest(share: float, count: int) -> int:
+    """Halves round up, on the decimal that was typed: 0.35 of 10 is 4."""
+    return math.floor(Fraction(str(share)) * count + Fraction(1, 2))

@@ -1,0 +1,1 @@
+"""Fetching the paper's data from its public homes."""

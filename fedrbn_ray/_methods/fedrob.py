@@ -1,0 +1,65 @@
+"""FedRob (Reisizadeh et al. 2020): an AT user trains against an affine shift Λx + δ."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedrbn_ray._errors import TooLargeError
+from fedrbn_ray._methods.base import Losses, Method, Passes, Step
+from fedrbn_ray._settings.schema import Settings
+
+_ASCENT_STEPS = 2
+_LARGEST_SIDE = 48  # Λ is then 191 MB, for every AT user.
+
+
+class FedRob(Method):
+    own_settings = ("fedrob_penalty",)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._entries = (3 * settings.image_size**2) ** 2
+        if settings.image_size > _LARGEST_SIDE:
+            raise TooLargeError(
+                f"fedrob keeps a {4 * self._entries / 1e9:,.1f} GB matrix for each AT user at "
+                f"image_size {settings.image_size}, and takes {_LARGEST_SIDE} at most"
+            )
+
+    def at_backward(self, step: Step) -> Losses:
+        x, kept = step.x.flatten(1), step.kept
+        if not kept:
+            # Λ is kept as Λ − I, whose small entries would be lost beside the diagonal's 1.
+            kept |= {
+                "offset": x.new_zeros(x.shape[1], x.shape[1]),
+                "delta": x.new_zeros(x.shape[1]),
+            }
+        shift = partial(_shift, step.x, kept["offset"], kept["delta"])
+
+        f = step.f.fixed("adv")
+        for _ in range(_ASCENT_STEPS):
+            shifted = shift().requires_grad_()
+            loss = cross_entropy(f(shifted), step.y, reduction="sum")
+            (gradient,) = torch.autograd.grad(loss, shifted)
+            # A step of 1/(2c) on loss − c(‖Λ − I‖² + ‖δ‖²) cancels the old Λ − I and δ exactly.
+            gradient = gradient.flatten(1) / (2 * self.settings.fedrob_penalty)
+            torch.mm(gradient.T, x, out=kept["offset"])
+            torch.sum(gradient, dim=0, out=kept["delta"])
+
+        adv = cross_entropy(step.f(shift(), "adv", "train"), step.y)
+        adv.backward()
+        return {"adv": adv}
+
+    def at_passes(self) -> Passes:
+        # Each ascent step applies Λ and forms its gradient, and the descent step applies it.
+        products = (2 * _ASCENT_STEPS + 1) * self._entries
+        return Passes(2 * _ASCENT_STEPS + 3, 3 * _ASCENT_STEPS + 3, other_macs=products)
+
+    def idle_settings(self, at_users: int, st_users: int) -> set[str]:
+        return super().idle_settings(at_users, st_users) | set(
+            () if at_users else self.own_settings
+        )
+
+
+def _shift(x: Tensor, offset: Tensor, delta: Tensor) -> Tensor:
+    return x + torch.addmm(delta, x.flatten(1), offset.T).view(x.shape)

@@ -1,0 +1,181 @@
+"""The results of several runs, gathered so that nothing but seeds is ever averaged."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, NamedTuple, TypeVar
+
+import pandas as pd
+
+from fedrbn_ray._reports.reading import Run, read_run
+
+# Scores that differ in one of these answer different questions, and share no figure.
+STUDY = ("data", "threat_model", "epsilon", "attack_steps")
+AT_SETTING = ("at_ratio", "at_domains")
+
+_Item = TypeVar("_Item")
+
+
+class Spread(NamedTuple):
+    mean: float
+    std: float | None  # The sample standard deviation, which one seed does not have.
+    seeds: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread | None":
+        if not values or any(map(pd.isna, values)):
+            return None
+        return cls(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one seed gave, or has given so far."""
+
+    run: Run
+    trial: str
+    test_bn: str | None
+    result: dict[str, Any] = field(compare=False)  # Empty until the trial has finished.
+
+    @property
+    def folder(self) -> Path:
+        return self.run.folder / str(self.run.manifest["trials"][self.trial]["folder"])
+
+    @property
+    def rounds(self) -> pd.DataFrame:
+        return self.run.rounds[self.run.rounds["trial"] == self.trial]
+
+    @property
+    def users(self) -> pd.DataFrame:
+        users = self.run.users[self.run.users["trial"] == self.trial]
+        return users[users["test_bn"].fillna("") == (self.test_bn or "")]
+
+
+@dataclass(eq=False)
+class Cell:
+    """One point of a space, with all of its seeds."""
+
+    settings: dict[str, Any]
+    domains: list[str]
+    classes: list[str]
+    users: int
+    at_users: int
+    by_seed: dict[int, Outcome] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> list[Outcome]:
+        return [outcome for _, outcome in sorted(self.by_seed.items()) if outcome.result]
+
+    def spread(self, column: str) -> Spread | None:
+        return Spread.of([outcome.result[column] for outcome in self.finished])
+
+    @property
+    def validation(self) -> float | None:
+        ra, sa = self.spread("val_ra"), self.spread("val_sa")
+        return (ra.mean + sa.mean) / 2 if ra and sa else None
+
+    def values(self, names: Iterable[str]) -> tuple[Any, ...]:
+        return tuple(self.settings[name] for name in names)
+
+
+@dataclass
+class Results:
+    runs: list[Run]
+    cells: list[Cell]
+    remarks: list[str]  # What is missing, and what is not as it seems.
+
+    @property
+    def studies(self) -> list[list[Cell]]:
+        return grouped(self.cells, lambda cell: cell.values(STUDY))
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def varied(cells: Sequence[Cell]) -> list[str]:
+    """The settings that tell these cells apart."""
+    names = cells[0].settings if cells else ()
+    return [name for name in names if len({cell.settings[name] for cell in cells} - {None}) > 1]
+
+
+def gather(folders: Sequence[Path]) -> Results:
+    distinct = {folder.resolve(): folder for folder in folders}
+    runs = [read_run(folder) for folder in distinct.values()]
+    cells: dict[Hashable, Cell] = {}
+    repeats: list[tuple[Outcome, Outcome]] = []
+    for run, data in zip(runs, _data_names(runs), strict=True):
+        about = run.manifest["data"]
+        rows: list[Any] = run.results.fillna({"test_bn": ""}).to_dict("records")
+        results = {(row["trial"], row["test_bn"] or None): row for row in rows}
+        for name, trial in run.manifest["trials"].items():
+            for point in trial["points"]:
+                settings = point["settings"] | {"data": data}
+                seed, bn = settings.pop("seed"), point["test_bn"]
+                counts = trial["users"], trial["at_users"]
+                cell = Cell(settings, list(about["domains"]), about["classes"], *counts)
+                cell = cells.setdefault(frozenset(settings.items()), cell)
+                outcome = Outcome(run, name, bn, results.get((name, bn), {}))
+                first = cell.by_seed.setdefault(seed, outcome)
+                if outcome.result and not first.result:
+                    cell.by_seed[seed] = outcome
+                elif outcome.result and first is not outcome:
+                    repeats.append((first, outcome))
+    in_order = list(cells.values())
+    return Results(runs, in_order, _remarks(runs, in_order) + _repeats(repeats))
+
+
+def _data_names(runs: Sequence[Run]) -> list[str]:
+    """Data is the same if its pixels are, whatever its path."""
+    names: dict[str, str] = {}
+    for run in runs:
+        fingerprint = run.manifest["data"]["fingerprint"]
+        path = next(iter(run.manifest["trials"].values()))["settings"]["data"]
+        name = Path(path).name or path
+        names.setdefault(
+            fingerprint, f"{name} ({fingerprint[:8]})" if name in names.values() else name
+        )
+    return [names[run.manifest["data"]["fingerprint"]] for run in runs]
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+    return ", ".join(names[:6]) + more
+
+
+def _remarks(runs: Sequence[Run], cells: Sequence[Cell]) -> list[str]:
+    noted, failed, unfinished = defaultdict(list), [], []
+    outcomes = (outcome for cell in cells for outcome in cell.by_seed.values())
+    for outcome in {(o.run, o.trial): o for o in outcomes}.values():
+        name = f"{outcome.run.folder.name}/{outcome.trial}" if len(runs) > 1 else outcome.trial
+        trial = outcome.run.manifest["trials"][outcome.trial]
+        if outcome.result:
+            if pd.notna(outcome.result["notes"]):
+                noted[outcome.result["notes"]].append(name)
+        elif trial["status"] == "failed":
+            failed.append(f"Failed: {name}: {trial['cause']}")
+        else:
+            unfinished.append(name)
+    left_out = (f"Left out: {each['cause']}." for r in runs for each in r.manifest["left_out"])
+    data_notes = (f"Note on the data: {n}." for r in runs for n in r.manifest["data"]["notes"])
+    return [
+        *dict.fromkeys([*left_out, *data_notes]),
+        *(f"Note on {_some(names)}: {note}." for note, names in noted.items()),
+        *failed,
+        *([f"Unfinished: {_some(unfinished)}"] if unfinished else []),
+    ]
+
+
+def _repeats(repeats: Sequence[tuple[Outcome, Outcome]]) -> list[str]:
+    if not repeats:
+        return []
+    differ = [a.trial for a, b in repeats if any(a.result[s] != b.result[s] for s in ("ra", "sa"))]
+    remark = f"{len(repeats)} results repeat an earlier folder's settings and seed, and count once."
+    return [
+        remark + f" Their scores differ for {_some(differ)}; the first are used." * bool(differ)
+    ]

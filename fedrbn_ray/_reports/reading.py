@@ -1,0 +1,85 @@
+"""Reading a run folder, finished or not."""
+
+import io
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedrbn_ray._errors import InputError
+from fedrbn_ray._records import FORMAT_VERSION
+from fedrbn_ray._reports.run_folder import MANIFEST, RESULTS, ROUNDS, USERS
+
+# A domain or a folder may be called `007` or `NA`.
+_TEXT = ("trial", "test_bn", "at_domains", "data", "domain", "notes")
+
+
+def read_csv(path: Path, appended: bool = False) -> pd.DataFrame:
+    """The last line of an `appended` file may be half written, and is then left out."""
+    try:
+        content = path.read_bytes()
+        if appended:
+            content = content[: content.rfind(b"\n") + 1]
+        return pd.read_csv(
+            io.BytesIO(content),
+            dtype=dict.fromkeys(_TEXT, "str"),
+            keep_default_na=False,
+            na_values=[""],
+        )
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    manifest: dict[str, Any]
+    results: pd.DataFrame
+
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        return self._table(ROUNDS, "round", "clean_loss", "val_ra", "val_sa")
+
+    @cached_property
+    def users(self) -> pd.DataFrame:
+        return self._table(USERS, "test_bn", "user", "domain", "role", "ra", "sa")
+
+    def _table(self, name: str, *numbers: str) -> pd.DataFrame:
+        return _checked(read_csv(self.folder / name, appended=True), self.folder / name, *numbers)
+
+
+def _checked(table: pd.DataFrame, path: Path, *columns: str) -> pd.DataFrame:
+    for name in ("trial", *columns):
+        if name not in table:
+            raise InputError(f"{path} is damaged: it has no column {name}")
+        if name not in (*_TEXT, "role") and len(table) and table[name].dtype.kind not in "if":
+            raise InputError(f"{path} is damaged: its column {name} does not hold numbers")
+    return table
+
+
+def read_run(folder: Path) -> Run:
+    if not (folder / MANIFEST).is_file():
+        inside = sorted(folder.glob(f"*/{MANIFEST}"))
+        hint = f"; did you mean {inside[0].parent}?" if inside else ""
+        raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}{hint}")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if (found := manifest["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"{folder} has format {found}, which needs a newer fedrbn-ray")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder / MANIFEST} is not the manifest of a run: {error}") from None
+    scores = ("test_bn", "ra", "sa", "val_ra", "val_sa", "macs", "paper_macs", "notes")
+    return Run(folder, manifest, _checked(read_csv(folder / RESULTS), folder / RESULTS, *scores))
+
+
+def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    try:
+        return read_run(Path(folder).expanduser()).results
+    except InputError as error:
+        raise ValueError(str(error)) from None

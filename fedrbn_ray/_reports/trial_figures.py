@@ -1,0 +1,160 @@
+"""Figures of what happens inside trials: over rounds, among users, and in propagation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedrbn_ray._reports.cells import Cell, grouped, varied
+from fedrbn_ray._reports.charts import (
+    SCORES,
+    Chart,
+    by_at_setting,
+    colours,
+    domain_ticks,
+    draw_spreads,
+    legend,
+    legible,
+    panels,
+    seeds_text,
+)
+from fedrbn_ray._reports.labels import at_text, variant_name, variant_names
+from fedrbn_ray._reports.reading import read_csv
+from fedrbn_ray._reports.run_folder import ALPHA
+from fedrbn_ray._reports.summary import role_spread
+
+_CURVES = {
+    "val_ra": "validation RA (%)",
+    "val_sa": "validation SA (%)",
+    "clean_loss": "clean training loss",
+}
+_MAPS_A_FIGURE = 6
+
+
+def _one_for_each_trial(cells: Sequence[Cell]) -> dict[Cell, str]:
+    """Cells that share their training, as test-time BNs do, are drawn once, under one name."""
+    shared = grouped(cells, lambda cell: frozenset((o.run, o.trial) for o in cell.by_seed.values()))
+    names = {"lambda", *varied(cells)} - {"test_bn"}
+    return {same[0]: variant_name(same[0], names - set(varied(same))) for same in shared}
+
+
+def _by_round(cell: Cell, column: str) -> pd.DataFrame:
+    """A column for each seed, in the rounds that all of them have, lest the mean jump."""
+    rounds = [outcome.rounds for outcome in cell.finished or cell.by_seed.values()]
+    started = {seed: r.set_index("round")[column] for seed, r in enumerate(rounds) if len(r)}
+    return pd.DataFrame(started).dropna()
+
+
+def learning_figures(study: Sequence[Cell]) -> Iterator[Chart]:
+    for cells in by_at_setting(study):
+        names = _one_for_each_trial(cells)
+        series, cut = legible([[cell] for cell in names])
+        colour = colours(study, series)
+        curves = {column: [_by_round(cell, column) for (cell,) in series] for column in _CURVES}
+        curves = {column: frames for column, frames in curves.items() if any(map(len, frames))}
+        if not curves:
+            continue
+        figure, axes = panels([_CURVES[column] for column in curves], "round")
+        for panel, frames in zip(axes, curves.values(), strict=True):
+            for place, ((cell,), frame) in enumerate(zip(series, frames, strict=True)):
+                mean, std = frame.mean(axis=1), frame.std(axis=1)
+                label = names[cell] + " (unfinished)" * (not cell.finished)
+                marker = "." if len(frame) < 12 else ""
+                panel.plot(mean, marker=marker, color=colour[place], linewidth=1.2, label=label)
+                if frame.shape[1] > 1:
+                    panel.fill_between(
+                        frame.index,
+                        mean - std,
+                        mean + std,
+                        color=colour[place],
+                        alpha=0.15,
+                        linewidth=0,
+                    )
+            panel.xaxis.set_major_locator(
+                MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+            )
+        legend(figure, axes[0])
+        caption = "Means over users. Any band is the standard deviation over seeds."
+        yield Chart(f"Learning curves: {at_text(cells[0])}", caption + cut, figure)
+
+
+def domain_figures(study: Sequence[Cell]) -> Iterator[Chart]:
+    for cells in by_at_setting([cell for cell in study if cell.finished]):
+        names, domains = variant_names(cells), cells[0].domains
+        series, cut = legible([[cell] for cell in cells])
+        colour = colours(study, series)
+        figure, axes = panels(list(SCORES.values()), "")
+        for panel, column in zip(axes, SCORES, strict=True):
+            for place, (cell,) in enumerate(series):
+                x = [d + 0.8 * ((place + 0.5) / len(series) - 0.5) for d in range(len(domains))]
+                for role, face in {"AT": colour[place], "ST": "white"}.items():
+                    spreads = [role_spread(cell, domain, role, column) for domain in domains]
+                    style = {"marker": "o", "color": colour[place], "markerfacecolor": face}
+                    draw_spreads(panel, x, spreads, linestyle="none", zorder=3, **style)
+                panel.plot([], [], "s", color=colour[place], label=names[cell])
+            domain_ticks(panel, domains)
+        axes[0].plot([], [], "o", color="0.2", label="AT users")
+        axes[0].plot([], [], "o", color="0.2", markerfacecolor="white", label="ST users")
+        legend(figure, axes[0])
+        caption = (
+            f"Test accuracy, as the mean over a domain's users of that kind. {seeds_text(cells)}"
+        )
+        yield Chart(f"AT users beside ST users: {at_text(cells[0])}", caption + cut, figure)
+
+
+def alpha_figures(study: Sequence[Cell]) -> Iterator[Chart]:
+    # Where the trial's temperature was idle, α is uniform or trivial.
+    mixing = [c for c in study if c.finished and pd.notna(c.finished[0].result["temperature"])]
+    for cells in by_at_setting([c for c in mixing if (c.finished[0].folder / ALPHA).exists()]):
+        names = list(_one_for_each_trial(cells).items())
+        for start in range(0, len(names), _MAPS_A_FIGURE):
+            yield Chart(
+                f"Similarity weights α: {at_text(cells[0])}",
+                "Each row is an ST user, and adds up to 1 over the AT users whose statistics it "
+                "receives. The tested round of the first seed.",
+                _heat_maps(dict(names[start : start + _MAPS_A_FIGURE])),
+            )
+
+
+def _heat_maps(names: dict[Cell, str]) -> Figure:
+    columns = min(3, len(names))
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(10 if columns > 1 else 7, 1.5 + 2.7 * rows))
+    alphas = [read_csv(cell.finished[0].folder / ALPHA).set_index("user") for cell in names]
+    most = max(alpha.to_numpy().max() for alpha in alphas)
+    for place, (cell, alpha) in enumerate(zip(names, alphas, strict=True)):
+        panel = figure.add_subplot(rows, columns, place + 1)
+        image = panel.imshow(
+            alpha, aspect="auto", cmap="Blues", vmin=0, vmax=most, interpolation="nearest"
+        )
+        panel.set(
+            title=names[cell], xlabel="AT users", ylabel="" if place % columns else "ST users"
+        )
+        domain_of = cell.finished[0].users.set_index("user")["domain"]
+        _bands(
+            panel.xaxis,
+            [domain_of[int(user)] for user in alpha.columns],
+            rotation=30,
+            ha="right",
+            rotation_mode="anchor",
+        )
+        _bands(panel.yaxis, [domain_of[user] for user in alpha.index])
+        panel.grid(False)
+        panel.grid(True, which="minor", color="0.4")
+        panel.spines[:].set_visible(True)
+        panel.tick_params(which="both", length=0, labelleft=place % columns == 0)
+    figure.colorbar(image, ax=figure.axes, label="α", shrink=0.8)
+    return figure
+
+
+def _bands(axis: Axis, domains: list[str], **text: Any) -> None:
+    """A label in the middle of each domain's users, and a line between domains."""
+    bands = grouped(range(len(domains)), domains.__getitem__)
+    axis.set_ticks(
+        [(band[0] + band[-1]) / 2 for band in bands], [domains[b[0]] for b in bands], **text
+    )
+    axis.set_ticks([band[0] - 0.5 for band in bands[1:]], minor=True)

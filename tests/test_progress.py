@@ -1,0 +1,39 @@
+import io
+
+from support import make_settings
+
+from fedrbn_ray._records import RoundReport, Trial
+from fedrbn_ray._reports.progress import Progress
+from fedrbn_ray._terminal import make_console
+
+
+def trial(name):
+    return Trial(name, make_settings(), {}, (), 4, 1, 2 * 10**9, 3 * 10**12, (1,), 32, 1)
+
+
+def test_progress_is_a_few_plain_lines_with_the_time_left(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    console, trials = make_console(file=io.StringIO()), [trial(name) for name in "abcd"]
+    with Progress(console, trials, at_once=2) as progress:
+        clock[0] = 10
+        progress.on_start(trials[0])
+        for round_ in range(1, 5):
+            clock[0] += 5
+            progress.on_round(trials[0], RoundReport(round_, 4, {}, None))
+    assert console.file.getvalue().splitlines() == [
+        "[0:00] starting Ray and the actors",
+        "[0:10] round 0/80, 0/4 trials done",
+        "[0:15] round 1/80, 0/4 trials done, about 3:18 left",
+        "[0:30] round 4/80, 0/4 trials done, about 3:10 left",
+    ]
+
+
+def test_progress_on_a_terminal_redraws_in_place(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    console, only = make_console(file=io.StringIO(), force_terminal=True), trial("only")
+    with Progress(console, [only], at_once=1) as progress:
+        progress.on_start(only)
+        progress.on_round(only, RoundReport(3, 1, {}, None))
+    erase_line = "\x1b[2K"
+    assert all(text in console.file.getvalue() for text in (erase_line, "only", "round 3/20"))

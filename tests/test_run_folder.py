@@ -1,0 +1,91 @@
+"""Writing a run folder, and reading it back."""
+
+import json
+import sys
+
+import pytest
+from folders import Dictated, printed
+from processes import manifest, succeed, table
+from support import ROOT
+
+from fedrbn_ray import load_results
+from fedrbn_ray._errors import InputError
+from fedrbn_ray._reports.cells import gather
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Learning rate 1 wins on the test data, and 2 on the validation data."""
+    run = Dictated(tmp_path / "run", "lr: [1, 2]", seeds=3)
+    for index, ra, val in [(3, 30, 70), (1, 54, 62), (0, 50, 60)]:
+        run.finish(run.trials[index], ra, val)
+    run.folder.on_failure(run.trials[4], "it [b]broke")
+    run.folder.on_failure(run.trials[0], "too late to matter")
+    assert not run.folder.finished
+    return run.path
+
+
+def test_only_seeds_are_averaged_and_validation_picks_the_best_row(folder):
+    lines = printed(folder)
+    assert lines[0] == "RA, SA and MACs with 2 of 10 users AT, in every domain"
+    assert lines[2] == "method lambda lr seeds RA SA val MACs paper MACs"
+    assert lines[4] == "fedrbn 0.5 1 2 52.0 ± 2.8 80.0 ± 0.0 61.0 802.72e6 1.65e9"
+    assert lines[5] == "fedrbn 0.5 2 1 30.0 80.0 *70.0 802.72e6 1.65e9"
+    assert lines[-2:] == [
+        "Failed: fedrbn_lr=2_seed=1: it [b]broke",
+        "Unfinished: fedrbn_lr=1_seed=2, fedrbn_lr=2_seed=2",
+    ]
+    assert manifest(folder)["trials"]["fedrbn_lr=1_seed=0"]["status"] == "finished"
+
+
+def test_a_narrow_terminal_loses_no_digit(folder):
+    assert printed(folder, width=30) == printed(folder, width=200)
+
+
+def test_the_table_prints_in_an_ascii_locale(folder):
+    argv = [sys.executable, ROOT / "analysis/results_table.py", folder]
+    assert "52.0 ? 2.8" in succeed(argv, PYTHONIOENCODING="ascii").stdout
+
+
+def test_results_are_in_the_order_of_the_space(folder):
+    assert table(folder, "results")["ra"].tolist() == [50, 54, 30]
+
+
+def test_load_results_keeps_every_digit_and_names_as_text(tmp_path):
+    run = Dictated(tmp_path / "run", "at_domains: each", domains=("007", "NA"))
+    results = load_results(str(run.finish_all(lambda settings: 0.1 + 0.2)))
+    assert results[["at_domains", "ra"]].to_numpy().tolist() == [
+        ["007", 0.1 + 0.2],
+        ["NA", 0.1 + 0.2],
+    ]
+    with pytest.raises(ValueError, match=r"not a run folder.*did you mean .*run"):
+        load_results(tmp_path)
+
+
+def test_a_half_written_line_is_left_out(folder):
+    with (folder / "rounds.csv").open("a") as file:
+        file.write("fedrbn_lr=1_seed=0,fedrbn,0.5,0,2,1,2,,,9")
+    assert gather([folder]).runs[0].rounds["round"].tolist() == [1, 1, 1]
+
+
+def test_a_run_cannot_be_claimed_twice(folder):
+    before = manifest(folder)
+    with pytest.raises(InputError, match="already holds a run"):
+        Dictated(folder, "lambda")
+    assert manifest(folder) == before
+
+
+def test_a_newer_format_is_refused(folder):
+    (folder / "manifest.json").write_text(json.dumps(manifest(folder) | {"format_version": 99}))
+    with pytest.raises(InputError, match="needs a newer"):
+        printed(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [("results.csv", ",", ";"), ("results.csv", ",54,", ",oops,"), ("manifest.json", "{", "[")],
+)
+def test_a_damaged_file_is_named(folder, file, old, new):
+    (folder / file).write_text((folder / file).read_text().replace(old, new))
+    with pytest.raises(InputError, match=file):
+        printed(folder)
