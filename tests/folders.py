@@ -12,7 +12,7 @@ from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
 from fedrbn_ray._federation.training import Training
 from fedrbn_ray._federation.trials import make_trials
-from fedrbn_ray._records import FinalReport, RoundReport, Score, UserReport
+from fedrbn_ray._records import FinalReport, Placement, RoundReport, Score, UserReport
 from fedrbn_ray._records import Tested as Scores
 from fedrbn_ray._reports.cells import gather
 from fedrbn_ray._reports.provenance import provenance
@@ -34,11 +34,11 @@ class Dictated:
         points = resolve(flags, space=load_space(space), seeds=seeds)[1]
         self.trials = make_trials(points, self.domains, 10)
         data = {"fingerprint": pixels, "notes": [], "classes": list("0123456789")}
-        about = {"created": "", "packages": {"torch": "", "ray": ""}}
-        about["data"] = data | {"domains": dict.fromkeys(domains)}
+        about = {"created": "", "packages": {"torch": "", "ray": "", "fedrbn-ray": "1"}}
+        about["data"] = data | {"domains": {name: {"pool": 100} for name in domains}}
         self.folder = RunFolder(path, self.trials, ABOUT | about)
 
-    def finish(self, trial, ra, val=50):
+    def finish(self, trial, ra, val=50, device="cpu"):
         """ST users score 10 below `ra`, and each further test-time BN 1 more."""
         tests = {}
         for more, bn in enumerate(trial.test_bns):
@@ -50,7 +50,9 @@ class Dictated:
             ]
             tests[bn] = Scores(Score(val, val), Score(ra + more, 80), users)
         self.folder.on_round(trial, RoundReport(1, 1, {"clean": 2}, Score(val, val)))
-        self.folder.on_finish(trial, FinalReport(1, tests, None, []), [])
+        self.folder.on_finish(
+            trial, FinalReport(1, tests, None, []), [Placement("", 1, 1, 0, [], device, "", 1)]
+        )
 
     def finish_all(self, ra=lambda settings: 40):
         for trial in self.trials:

@@ -160,6 +160,12 @@ def test_unpacking_overwrites_nothing_and_keeps_no_damaged_file(tmp_path):
     assert list(tmp_path.iterdir()) == [archive]
 
 
+def test_an_archive_with_none_of_the_listed_photos_is_refused(tmp_path):
+    (archive := tmp_path / "a.zip").write_bytes(zipped({"other/file": "1"}))
+    with pytest.raises(InputError, match="holds none of the files"):
+        unpack(archive, tmp_path, only={tmp_path / "file"})
+
+
 def test_show_counts_by_domain_and_class_and_draws_a_sheet(photos, tmp_path):
     for number in range(5):
         (photos / f"photo/red/{number}.png").unlink()

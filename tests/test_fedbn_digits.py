@@ -6,6 +6,7 @@ import pytest
 from support import SHARED, load_dataset, needs_shared
 
 from fedrbn_ray._data.array_pickle import load_arrays
+from fedrbn_ray._data.loading import list_data
 from fedrbn_ray._errors import InputError
 
 IMAGES = np.zeros((4, 16, 16), np.uint8)
@@ -34,6 +35,7 @@ def test_domains_come_in_the_papers_order_and_partitions_in_numeric_order(digits
     dataset = load_dataset(digits)
     assert [domain.name for domain in dataset.domains] == ["USPS", "MNIST_M"]
     assert dataset.labels[dataset.domains[0].pool][-8:].tolist() == [3] * 4 + [7] * 4
+    assert list_data(str(digits)).notes[0].startswith("USPS lacks train_part3.pkl")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from fedrbn_ray._reports.cells import gather
 from fedrbn_ray._reports.report import FIGURES
 
 SMALL = {"rounds": 2, "warmup_rounds": 0, "attack_steps": 1, "image_size": 8, "max_train": 20}
+SMALL["batch_size"] = 2  # With one batch a round, no loss would show a calibrated step.
 
 
 def charts(folder, kind):
@@ -48,6 +49,13 @@ def test_the_at_share_is_the_real_one_and_both_curves_start_from_the_shared_tria
     three, every = (lines(chart)["FATBN"] for chart in charts(run.path, "at_ratio"))
     assert three == [[0, 0], [0.2, 3], [0.6, 9], [0.8, 12], [1, 15]]
     assert every == [[0, 0], [0.2, 4], [0.6, 12], [0.8, 16], [1, 20]]
+
+
+def test_a_curve_with_one_finished_point_is_drawn(tmp_path):
+    run = Dictated(tmp_path / "run", "method: [fatavg, fatbn]\nat_ratio: [0.2, 1]")
+    for trial in run.trials[:3]:
+        run.finish(trial, 40)
+    assert lines(*charts(run.path, "at_ratio"))["FATBN"] == [[0.2, 40]]
 
 
 def test_temperature_is_logarithmic_with_uniform_weights_as_a_level(tmp_path):
@@ -93,7 +101,8 @@ def report_of(*folders):
 def test_every_space_trains_and_has_its_figure(digits, tmp_path, space, kind):
     folder = trained(tmp_path / "run", space, data=str(digits), **SMALL)
     results = gather([folder])
-    assert all(0 <= cell.spread("ra").mean <= 100 for cell in results.cells)
+    assert all(len(cell.finished[0].users) == cell.users == 10 for cell in results.cells)
+    assert results.runs[0].rounds.groupby("trial")["clean_loss"].last().nunique() > 2
     assert charts(folder, kind)
 
 

@@ -53,17 +53,18 @@ def test_labels_agree_across_domains_when_one_lacks_a_class(photos):
     shutil.rmtree(photos / "art/blue")
     colours, classes = strongest_colours(photos)
     assert colours == classes and len(colours) == 75
+    assert list_data(str(photos)).notes == ["the domains' classes differ: art lacks 'blue'"]
 
 
 def test_a_domains_own_split_is_kept_and_one_split_domain_is_not_two(photos, tmp_path):
     domain = tmp_path / "root/mixed"
-    shutil.copytree(photos / "art", domain / "train")
+    shutil.copytree(photos / "art", domain / "training")
     shutil.copytree(photos / "photo", domain / "Test")
     for root in (domain.parent, domain):
         listing = list_data(str(root))
         (only,) = listing.domains
         assert only.name == "mixed"
-        assert files(listing, only.pool) == set(domain.glob("train/*/*"))
+        assert files(listing, only.pool) == set(domain.glob("training/*/*"))
         assert files(listing, only.test) == set(domain.glob("Test/*/*"))
 
 
@@ -86,6 +87,8 @@ def test_files_that_are_left_out_are_counted(photos):
         ("art/red/0.png", "art/0.png", "art/0.png is out of place"),
         ("art/red/0.png", "art/red/more/0.png", "more is out of place"),
         ("art/red", "art/train/red", "beside train/ and test/"),
+        ("art", "photo_test", "photo_test looks like a test split"),
+        ("art", "val", "val looks like a test split"),
         ("art", "art2/test", "has test/ but no train/"),
         ("art/red/0.png", "tiny/red/0.png", "tiny has no test images"),
     ],
@@ -97,6 +100,17 @@ def test_ambiguous_folders_are_refused(photos, old, new, message):
         list_data(str(photos))
 
 
+def test_classes_that_cannot_be_meant_are_refused(photos):
+    for name, number in {"art": "1", "photo": "01"}.items():
+        (photos / name / "red").rename(photos / name / number)
+    with pytest.raises(InputError, match="the classes '01' and '1'"):
+        list_data(str(photos))
+    shutil.copytree(photos / "art", photos / "one/train")
+    shutil.copytree(photos / "art/blue", photos / "one/test/unlabelled")
+    with pytest.raises(InputError, match="'unlabelled' has test images only"):
+        list_data(str(photos / "one"))
+
+
 def test_split_lists_beat_the_folders_beside_them_and_keep_their_order(photos):
     write_lists(photos)
     listing = list_data(str(photos))
@@ -106,10 +120,11 @@ def test_split_lists_beat_the_folders_beside_them_and_keep_their_order(photos):
     assert colours == classes
 
 
-def test_lists_that_overlap_are_reported(photos):
+def test_test_images_that_are_also_in_a_pool_are_counted(photos):
     write_lists(photos)
-    write_list(photos / "art_test.pkl", sorted(photos.glob("art/*/*"))[:4])
-    assert list_data(str(photos)).notes[0].startswith("2 images are in both lists of art")
+    assert load_dataset(photos).overlap_notes() == []
+    shutil.copy(photos / "photo/blue/1.png", photos / "art/blue/0.png")
+    assert load_dataset(photos).overlap_notes()[0].endswith(": 1 of 23 in art")
 
 
 def test_missing_images_give_one_message_with_a_count_and_an_example(photos):
@@ -169,6 +184,7 @@ def test_arrays_as_people_have_them(tmp_path, images, labels):
         ("a", {"images": IMAGES, "labels": np.eye(3)[LABELS]}, "labels of shape"),
         ("a", {"images": IMAGES, "labels": LABELS / 2}, "whole numbers or names"),
         ("a", {"images": IMAGES, "labels": LABELS.astype(object)}, "plain arrays"),
+        ("Test_a", {"images": IMAGES, "labels": LABELS}, "looks like a test split"),
         ("a_test", {"images": IMAGES, "labels": LABELS}, "looks like a test split"),
     ],
 )

@@ -1,9 +1,11 @@
 """The paper's networks, presets and augmentation."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
-from support import make_settings, run_rounds, same, toy_server
+from support import load_dataset, make_settings, run_rounds, same, toy_server
 from torch import nn
 from torch.testing import assert_close
 
@@ -11,8 +13,10 @@ from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._data.users import make_users
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._federation.augment import flip_and_rotate
+from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.cost import forward_macs
 from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._federation.server import Server
 from fedrbn_ray._models.alexnet import _AdaptiveAveragePool
 
 
@@ -81,3 +85,13 @@ def test_augmentation_is_seeded_and_touches_training_only():
     assert same(state.shared, run_rounds(second, 1).shared)
     assert not same(state.shared, run_rounds(plain, 1).shared)
     assert first.evaluate(state, "test") == plain.evaluate(state, "test")
+
+
+def test_alexnet_learns_from_photos(photos):
+    shutil.rmtree(photos / "art")
+    values = {"image_size": 64, "users_per_domain": 1, "attack_steps": 1, "val_ratio": 0.1}
+    settings, dataset = make_settings(preset="domainnet", **values), load_dataset(photos, 64)
+    server = Server(Recipe.of(settings, 3), make_users(dataset.domains, settings), Client(dataset))
+    state, first = server.run_round(server.initial_state())
+    _, second = server.run_round(state)
+    assert second["clean"] < first["clean"] / 2

@@ -63,6 +63,19 @@ def test_a_changed_file_is_noticed_even_with_its_old_size_and_date(photos, cache
     assert len(list(cache.iterdir())) == 1
 
 
+def test_a_stale_cache_stays_while_a_run_uses_it(photos, cache):
+    running = load_dataset(photos)
+    (photos / "art/red/0.png").unlink()
+    load_dataset(photos)
+    assert pickle.loads(pickle.dumps(running)).fingerprint() == running.fingerprint()
+
+
+def test_integers_of_unknown_depth_are_refused(tmp_path):
+    Image.fromarray(GREY.astype(np.int32)).save(tmp_path / "a.tif")
+    with pytest.raises(InputError, match="not 8-bit, 16-bit or floats"):
+        decode(tmp_path / "a.tif", 8)
+
+
 def test_a_cache_that_was_cut_short_is_made_again(photos, cache):
     before = load_dataset(photos).fingerprint()
     os.truncate(next(cache.iterdir()), 1000)

@@ -1,10 +1,15 @@
 """From settings to trials, and from a machine to actors."""
 
 import pytest
+from support import flat, load_dataset, run_rounds
 
 from fedrbn_ray._data.loading import list_data
+from fedrbn_ray._data.users import make_users
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._federation.balance import balance, longest
+from fedrbn_ray._federation.client import Client
+from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._federation.server import Server
 from fedrbn_ray._federation.trials import make_trials, without_too_large
 from fedrbn_ray._runtime.sizing import Node, Plan, make_plan
 from fedrbn_ray._settings.resolve import resolve
@@ -72,6 +77,31 @@ def test_with_all_users_at_lambda_and_temperature_are_idle(trials_of):
 def test_the_ablations_test_time_bns_come_from_one_model(trials_of):
     three = ["clean", "adv-uniform", "adv"]
     assert [trial.test_bns for trial in trials_of("ablation")] == [["clean", "adv"], *[three] * 4]
+    assert {trial.settings.test_bn for trial in trials_of("ablation")} == {"adv"}
+
+
+def test_merged_points_would_have_given_the_same_bits_alone(digits, tmp_path):
+    (tmp_path / "space.yaml").write_text(
+        "lambda: [0, 0.5]\nweights: [cosine, uniform]\ntest_bn: adv-uniform\ngrids:\n"
+        "- {at_ratio: [0, 1], at_domains: [1, all]}\n- {at_ratio: [0.3, 0.6], at_domains: 1}\n"
+        "- {at_ratio: 0.5, clip_norm: [10, 0.01]}"
+    )
+    flags = {"image_size": 8, "users_per_domain": 2, "warmup_rounds": 0, "attack_steps": 1}
+    points = resolve(flags, space=load_space(str(tmp_path / "space.yaml")))[1]
+    dataset = load_dataset(digits, 8)
+
+    def outcome(settings, bn):
+        users = make_users(dataset.domains, settings)
+        server = Server(Recipe.of(settings, 10), users, Client(dataset))
+        state = run_rounds(server, 2)
+        return [a.tobytes() for a in flat(state).values()], server.evaluate(state, "test", bn)
+
+    trials = make_trials(points, dataset.domains, 10)
+    assert len(trials) < len(points) / 2
+    for settings in points:
+        (point,) = make_trials([settings], dataset.domains, 10)[0].points
+        (trial,) = [trial for trial in trials if point in trial.points]
+        assert outcome(settings, settings.test_bn) == outcome(trial.settings, point.test_bn)
 
 
 def test_shares_that_round_to_the_same_users_are_one_trial(trials_of, tmp_path):

@@ -19,7 +19,7 @@ def text(folder, kind, suffix):
 
 def by_settings(s):
     """Tens tell the AT setting, ones λ, and seeds lie 1 apart."""
-    column = {(1, "all"): 10, (0.2, "all"): 20, (1, 1): 30}[s.at_ratio, s.at_domains]
+    column = {(1, "all"): 10, (0.2, "all"): 20, (1, "up-to-1"): 30}[s.at_ratio, s.at_domains]
     return column + (4 * s.lambda_ if s.method == "fedrbn" else 7) + s.seed - 1
 
 
@@ -42,7 +42,7 @@ def test_the_benchmark_has_the_papers_shape_and_its_figures_under_ours(benchmark
     assert "20%: 4 of 20 users AT, in every domain." in lines
     assert (
         "ours first: domains MNIST, SVHN vs MNIST, SVHN, USPS, SynthDigits, MNIST_M; "
-        "threat_model pixel vs released. "
+        "smallest domain's pool 100 vs 2229; threat_model pixel vs released. "
     ) in lines[-1]
 
 
@@ -66,6 +66,38 @@ def test_the_ablation_has_a_row_for_each_test_time_bn(tmp_path):
         "0.5 adv cosine published 35.7 61.6 28.1 62.5 26.4 63.9",
     ]
     assert "fedrbn 0.5 adv 1 real ST - - 23.0 80.0" in printed(run.path, kind="domains")
+
+
+def test_a_published_figure_stands_once_under_its_own_label(tmp_path):
+    space = "weights: [cosine, uniform]\ntemperature: [0.01, 1]\ntest_bn: [adv, clean]"
+    folder = Dictated(tmp_path / "run", space, at_ratio=1, at_domains=1).finish_all()
+    assert printed(folder, kind="ablation")[5:14] == [
+        "0.5 T=0.01 weights=cosine clean - ours 41.0 80.0",
+        "0.5 T=1 weights=cosine clean - ours 41.0 80.0",
+        "0.5 weights=uniform clean - ours 41.0 80.0",
+        "0.5 clean - published 42.2 84.1",
+        "0.5 weights=uniform adv uniform ours 40.0 80.0",
+        "0.5 adv uniform published 51.5 87.2",
+        "0.5 T=0.01 weights=cosine adv cosine ours 40.0 80.0",
+        "0.5 T=1 weights=cosine adv cosine ours 40.0 80.0",
+        "0.5 adv cosine published 58.5 86.5",
+    ]
+    published = [line for line in printed(folder, kind="benchmark") if " published " in line]
+    assert published == ["FedRBN λ=0.5 published 58.5 86.5 2.9"]
+
+
+def test_a_heading_says_when_ours_is_not_the_papers_setting(tmp_path):
+    run = Dictated(tmp_path / "run", "benchmark", domains=("SVHN", "USPS"), users_per_domain=2)
+    assert (
+        printed(run.finish_all(), kind="benchmark")[2] == "All 50% (paper: 20%) SVHN (paper: MNIST)"
+    )
+
+
+def test_results_from_two_kinds_of_device_say_so(tmp_path):
+    run = Dictated(tmp_path / "run", "method: fatbn", seeds=2)
+    for trial, device in zip(run.trials, ("cpu", "cuda"), strict=True):
+        run.finish(trial, 40, device=device)
+    assert "fedrbn-ray 1 on cpu and fedrbn-ray 1 on cuda" in printed(run.path)[-1]
 
 
 def test_an_unfinished_table_says_what_is_missing(tmp_path):

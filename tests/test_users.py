@@ -53,7 +53,7 @@ def test_dirichlet_shares_have_the_distributions_variance(concentration):
 
 def test_the_pool_is_the_first_images_under_every_seed():
     for seed in (0, 1):
-        users = users_of(max_pool=100, seed=seed)[5:10]
+        users = users_of(pool_images=100, seed=seed)[5:10]
         assert sorted(rows(users, "train") + rows(users, "val")) == list(range(260, 360))
 
 
@@ -94,3 +94,10 @@ def test_at_domains(wanted, expected):
 def test_impossible_users_are_refused(values, message):
     with pytest.raises(InputError, match=message):
         users_of(**values)
+
+
+def test_a_count_that_is_also_a_domains_name_is_refused():
+    domains = [Domain(name, range(200), range(60)) for name in "123"]
+    with pytest.raises(InputError, match="also a domain's name"):
+        make_users(domains, make_settings(at_domains="2"))
+    assert {u.domain for u in make_users(domains, make_settings(at_domains="2,")) if u.at} == {"2"}

@@ -7,4 +7,4 @@ grids:
   - {at_ratio: 1, at_domains: all}
   - {at_ratio: 0.2, at_domains: all}
   # The first domain: MNIST in Digits, and real in DomainNet.
-  - {at_ratio: 1, at_domains: 1}
+  - {at_ratio: 1, at_domains: up-to-1}

@@ -6,7 +6,7 @@ Imports are late where they cost seconds, so that `--help` and most mistakes ans
 import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,11 +35,11 @@ def run_experiment(
     from fedrbn_ray._data.loading import list_data, load_images
 
     listing = list_data(points[0].data)
-    for max_pool in {settings.max_pool for settings in points}:
-        listing.check_first(max_pool)
+    for pool_images in {settings.pool_images for settings in points}:
+        listing.check_first(pool_images)
 
     from fedrbn_ray._federation.trials import make_trials, without_too_large
-    from fedrbn_ray._reports.formats import print_table, printable
+    from fedrbn_ray._reports.formats import print_table
     from fedrbn_ray._reports.progress import Progress
     from fedrbn_ray._reports.provenance import provenance
     from fedrbn_ray._reports.summary import trial_table
@@ -54,15 +54,15 @@ def run_experiment(
     with ExitStack() as stack:
         nodes = stack.enter_context(join(launch.address)) if launch.address else [local_node()]
         plan = make_plan(launch, nodes, trials)
-        summary = "\n".join(map(printable, _summary(trials, left_out, listing, plan))) + "\n"
         if dry_run:
-            console.print(summary)
+            console.print(_summary(trials, left_out, listing, plan))
             print_table(console, trial_table(trials))
             if missing := listing.missing():
                 console.print(f"A real run would stop: {missing}")
             return True
 
         dataset = load_images(listing, points[0].image_size)
+        listing = replace(listing, notes=[*listing.notes, *dataset.overlap_notes()])
         about = {
             "command": "tune" if space else "train",
             "space": space and space.name,
@@ -71,7 +71,7 @@ def run_experiment(
         }
         hardware = {"nodes": [node._asdict() for node in nodes], **asdict(plan)}
         folder = RunFolder(out, trials, about | provenance(listing, dataset, hardware))
-        console.print(summary)
+        console.print(_summary(trials, left_out, listing, plan))
         stack.callback(_print_results, out, space)
 
         terminal = make_console(file=stack.enter_context(output_to(folder.path / LOG)))
@@ -95,13 +95,17 @@ def run_experiment(
 
 def _print_results(out: Path, space: Space | None) -> None:
     from fedrbn_ray._reports.cells import gather
-    from fedrbn_ray._reports.tables import print_tables
+    from fedrbn_ray._reports.tables import TABLES, print_tables
     from fedrbn_ray._terminal import make_console
 
     console = make_console()
     console.print()
     papers = [kind for kind in ("benchmark", "ablation") if space and space.name == kind]
-    print_tables(console, gather([out]), ["summary", *papers])
+    results = gather([out])
+    print_tables(console, results, ["summary", *papers])
+    for kind in papers:
+        if TABLES["summary"](results) and not TABLES[kind](results):
+            console.print(f"No {kind} table: these are not the paper's AT settings and test BNs.")
     console.print(f"\nFiles: {out} (Ray's log: {out / LOG})")
 
 
@@ -117,13 +121,15 @@ def _out_folder(out: str | None, name: str) -> Path:
 
 def _summary(
     trials: Sequence[Trial], left_out: Sequence[LeftOut], listing: "Listing", plan: "Plan"
-) -> list[str]:
+) -> str:
+    from fedrbn_ray._reports.formats import printable
+
     def span(counts: set[int]) -> str:
         return f"{min(counts)} to {max(counts)}" if len(counts) > 1 else str(min(counts))
 
     users, at_users = span({t.users for t in trials}), span({t.at_users for t in trials})
     share = f" and {plan.gpus_per_actor:g} GPU" if plan.gpus_per_actor else ""
-    return [
+    lines = [
         f"Data:   {', '.join(domain.name for domain in listing.domains)} ({listing.layout})",
         f"Users:  {users}, of whom {at_users} AT",
         f"Trials: {len(trials)}, {plan.concurrent_trials} at a time",
@@ -131,3 +137,4 @@ def _summary(
         *(f"Left out: {each.cause}" for each in left_out),
         *(f"Note: {note}" for note in listing.notes),
     ]
+    return "".join(f"{printable(line)}\n" for line in lines)

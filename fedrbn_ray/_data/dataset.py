@@ -49,6 +49,18 @@ class Dataset:
         digest.update(self.labels.astype("<i8").data)
         return digest.hexdigest()
 
+    def overlap_notes(self) -> list[str]:
+        """Public data sets do hold the same photo twice, and sometimes in two splits."""
+        digests = [hashlib.sha256(image.data).digest() for image in self.images]
+        pools = {digests[row] for domain in self.domains for row in domain.pool}
+        counts = [
+            f"{seen:,} of {len(domain.test):,} in {domain.name}"
+            for domain in self.domains
+            if (seen := sum(digests[row] in pools for row in domain.test))
+        ]
+        note = "some test images have the very pixels of a pool image, which raises their scores"
+        return [f"{note}: {', '.join(counts)}"] if counts else []
+
     def portable(self) -> Self:
         """The same data set, but one whose pickle holds the pixels, for other machines."""
         return replace(self, images=np.asarray(self.images))

@@ -17,7 +17,13 @@ def read_fedbn_digits(root: Path) -> Listing | None:
     if not found:
         return None
     sources = {name: _domain(root / name) for name in in_order(found)}
-    return make_listing("FedBN's Digits layout", sources, DIGITS)
+    notes = [
+        f"{name} lacks train_part{place}.pkl, so a later partition takes its place"
+        for name in sources
+        for place in range(len(_partitions(root / name)))
+        if not (root / name / f"partitions/train_part{place}.pkl").exists()
+    ]
+    return make_listing("FedBN's Digits layout", sources, DIGITS, notes)
 
 
 def _partitions(domain: Path) -> list[Path]:

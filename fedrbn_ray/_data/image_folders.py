@@ -6,11 +6,18 @@ import numpy as np
 
 from fedrbn_ray._data.benchmarks import in_order
 from fedrbn_ray._data.dataset import DomainImages, Split
-from fedrbn_ray._data.listing import Listing, make_listing, shuffled, visible, with_test_split
+from fedrbn_ray._data.listing import (
+    Listing,
+    check_not_a_split,
+    make_listing,
+    shuffled,
+    visible,
+    with_test_split,
+)
 from fedrbn_ray._errors import InputError
 
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
-_PARTS = {"train", "test", "val", "valid", "validation"}
+_PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 
 
 def read_image_folders(root: Path) -> Listing | None:
@@ -35,7 +42,7 @@ def _folders(folder: Path) -> dict[str, Path]:
 def _parts(folder: Path) -> dict[str, Path]:
     """The splits of a domain that has them. A class may be called `train` too, but holds photos."""
     return {
-        name.lower(): path
+        _PARTS[name.lower()]: path
         for name, path in _folders(folder).items()
         if name.lower() in _PARTS and _folders(path)
     }
@@ -57,12 +64,10 @@ def _is_domain(folder: Path) -> bool:
 def _domain(name: str, folder: Path, others: list[Path]) -> DomainImages:
     parts = _parts(folder)
     if not parts:
+        check_not_a_split(name, folder)
         return with_test_split(name, _split(folder, others))
     for path in visible(folder):
-        if (path.is_dir() or _is_photo(path)) and path not in (
-            parts.get("train"),
-            parts.get("test"),
-        ):
+        if (path.is_dir() or _is_photo(path)) and path not in parts.values():
             raise InputError(
                 f"{path} lies beside train/ and test/ and would be lost; move it into train/, "
                 "from which validation images are drawn too"

@@ -1,5 +1,6 @@
 """What a data set holds, before any photo is decoded."""
 
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,18 +42,18 @@ class Listing:
             f"such as {absent[0]}"
         )
 
-    def check_first(self, max_pool: int | str) -> None:
+    def check_first(self, pool_images: int | str) -> None:
         """The first images of a pool that is sorted by class would hold only some classes."""
         for domain in self.domains:
             labels = self.labels[domain.pool]
-            taken = limit(max_pool, len(labels))
+            taken = limit(pool_images, len(labels))
             expected = np.bincount(labels) * taken / len(labels)
             # A shuffled pool misses a class that it expects 15 of once in three million times.
             if lost := set(np.flatnonzero(expected >= 15)) - set(labels[:taken]):
                 raise InputError(
                     f"the first {taken} images of {domain.name} hold no "
                     f"{self.classes[min(lost)]!r}, as if they were sorted by class; shuffle "
-                    "them, or pass --max-pool all"
+                    "them, or pass --pool-images all"
                 )
 
 
@@ -77,7 +78,34 @@ def make_listing(
     number = {name: place for place, name in enumerate(classes or _classes(set(names)))}
     labels = np.array([number[name] for name in names], np.int64)
     images = [image for split in splits for image in split.images]
+    notes = [*notes, *_check_classes(domains, list(number), labels)]
     return Listing(layout, tuple(domains), tuple(number), labels, images, notes)
+
+
+def _check_classes(
+    domains: Sequence[Domain], classes: Sequence[str], labels: NDArray[np.int64]
+) -> list[str]:
+    """Domains may lack a class, but so it also looks when they number their classes differently."""
+    pools = {domain.name: set(labels[domain.pool].tolist()) for domain in domains}
+    trained = set().union(*pools.values())
+    if untrained := set(labels.tolist()) - trained:
+        raise InputError(f"the class {classes[min(untrained)]!r} has test images only")
+    lacks = [
+        f"{name} lacks {classes[min(lost)]!r}" + f" and {len(lost) - 1} more" * (len(lost) > 1)
+        for name, pool in pools.items()
+        if (lost := trained - pool)
+    ]
+    return [f"the domains' classes differ: {'; '.join(lacks)}"] if lacks else []
+
+
+def check_not_a_split(name: str, path: Path) -> None:
+    if {"test", "testing", "val", "valid", "validation", "eval"} & set(
+        re.findall("[a-z]+", name.lower())
+    ):
+        raise InputError(
+            f"{path} looks like a test split, but would be trained on as a domain; arrange the "
+            "data as <domain>/{train,test}/<class>/ or as one <domain>.npz, or rename it"
+        )
 
 
 def _name(label: object) -> str:
@@ -91,6 +119,7 @@ def _classes(names: set[str]) -> list[str]:
     spellings: dict[str, str] = {}
     for name in sorted(names):
         plain = " ".join(name.casefold().replace("_", " ").split())
+        plain = str(int(plain)) if plain.isdecimal() else plain
         if (other := spellings.setdefault(plain, name)) != name:
             raise InputError(f"the data has the classes {other!r} and {name!r}; spell them alike")
     numbers = all(name.removeprefix("-").isdecimal() for name in names)
@@ -98,7 +127,7 @@ def _classes(names: set[str]) -> list[str]:
 
 
 def shuffled(domain: str, split: Split) -> Split:
-    """Folders are sorted by class, and `max_pool` takes the first images."""
+    """Folders are sorted by class, and `pool_images` takes the first images."""
     return split.take(stream(0, "pool order", domain).permutation(len(split.labels)))
 
 

@@ -1,6 +1,5 @@
 """One `<domain>.npz` for each domain, with `images` and `labels`."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,13 @@ from numpy.typing import NDArray
 
 from fedrbn_ray._data.benchmarks import in_order
 from fedrbn_ray._data.dataset import Split
-from fedrbn_ray._data.listing import Listing, make_listing, visible, with_test_split
+from fedrbn_ray._data.listing import (
+    Listing,
+    check_not_a_split,
+    make_listing,
+    visible,
+    with_test_split,
+)
 from fedrbn_ray._errors import InputError
 
 
@@ -18,11 +23,7 @@ def read_npz_files(root: Path) -> Listing | None:
     if not files:
         return None
     for name, path in files.items():
-        if re.fullmatch(r"(.*[-_.])?test", name.lower()):
-            raise InputError(
-                f"{path} looks like a test split, but would be trained on as a domain; put all of "
-                "a domain's images in one file, and a test split is made of them"
-            )
+        check_not_a_split(name, path)
     notes: list[str] = []
     sources = {name: with_test_split(name, _split(files[name], notes)) for name in in_order(files)}
     return make_listing("one .npz a domain", sources, notes=notes)

@@ -1,5 +1,6 @@
 """Photos, decoded once into a uint8 file that every process maps."""
 
+import fcntl
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -26,10 +27,12 @@ def cached_photos(paths: Sequence[Path], size: int) -> NDArray[np.uint8]:
     family = _digest(size, Path(os.path.commonpath(paths)).resolve())
     file = user_cache_path("fedrbn-ray") / f"photos-{family}-{_state(paths)}.npy"
     with suppress(OSError, ValueError, EOFError):  # Not there yet, or cut short.
-        return np.lib.format.open_memmap(file, "r")
+        return _map(file)
     try:
         for stale in file.parent.glob(f"photos-{family}-*.npy"):
-            stale.unlink(missing_ok=True)
+            with suppress(OSError), stale.open("r+b") as opened:
+                fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stale.unlink()
         with atomically(file) as output:
             shape = (len(paths), 3, size, size)
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}
@@ -41,7 +44,18 @@ def cached_photos(paths: Sequence[Path], size: int) -> NDArray[np.uint8]:
             f"cannot write the {3 * size**2 * len(paths) / 1e9:.1f} GB photo cache in "
             f"{file.parent}: {error.strerror}; XDG_CACHE_HOME moves it"
         ) from None
-    return np.lib.format.open_memmap(file, "r")
+    return _map(file)
+
+
+def _map(file: Path) -> NDArray[np.uint8]:
+    """A lock keeps the file from being deleted as stale while a run's actors may still open it."""
+    with file.open("rb") as opened:
+        with suppress(OSError):  # Not every file system has locks.
+            fcntl.flock(opened, fcntl.LOCK_SH)
+        np.lib.format.read_magic(opened)
+        shape, *_ = np.lib.format.read_array_header_1_0(opened)
+        # The map holds a copy of the descriptor, and so the lock, for as long as it lives.
+        return np.memmap(opened, np.uint8, "r", opened.tell(), shape)
 
 
 def _digest(*parts: object) -> str:

@@ -25,8 +25,10 @@ def decode(path: Path, size: int) -> NDArray[np.uint8]:
 def _pixels(image: Image.Image) -> NDArray[np.uint8]:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255, not scale them.
         levels = np.asarray(image) / (1 if image.mode == "F" else 65535)
-        if not 0 <= levels.min() <= levels.max() <= 1:
-            raise ValueError("its pixels are neither 16-bit nor floats in [0, 1]")
+        # 32-bit integers hold 16-bit levels from some writers, and 8-bit ones from others.
+        unclear = image.mode == "I" and 0 < levels.max() <= 255 / 65535
+        if unclear or not 0 <= levels.min() <= levels.max() <= 1:
+            raise ValueError("its pixels are not 8-bit, 16-bit or floats in [0, 1]")
         return np.asarray(np.rint(levels * 255), np.uint8)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")

@@ -21,23 +21,16 @@ def read_split_lists(root: Path) -> Listing | None:
         name: DomainImages(_split(root, name, "train"), _split(root, name, "test"))
         for name in names
     }
-    notes = [
-        f"{len(both):,} images are in both lists of {name}, such as {min(both)}, so its test "
-        "scores will be too high"
-        for name, (pool, test) in sources.items()
-        if (both := set(pool.images) & set(test.images))
-    ]
-    return make_listing("FedBN's split lists", sources, notes=notes)
+    return make_listing("FedBN's split lists", sources)
 
 
 def _split(root: Path, domain: str, part: str) -> Split:
     file = root / f"{domain}_{part}.pkl"
     match load_arrays(file):
-        case (np.ndarray(ndim=1) | list() as paths, np.ndarray(ndim=1) | list() as classes) if len(
-            paths
-        ) == len(classes):
+        case (np.ndarray(ndim=1) | list() as paths, np.ndarray(ndim=1) | list() as classes):
             photos = np.array([_photo(root, file, path) for path in paths], object)
-            return Split(photos, np.array([str(name) for name in classes]))
+            if len(photos) == len(classes):
+                return Split(photos, np.array([str(name) for name in classes]))
     raise InputError(f"{file} does not hold a pair (paths, class names) of the same length")
 
 

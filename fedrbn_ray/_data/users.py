@@ -54,6 +54,11 @@ def at_domain_names(domains: Sequence[Domain], settings: Settings) -> list[str]:
         return [name for name in names if name in wanted]
     if isinstance(wanted, str):
         return names if wanted == "all" else names[: int(wanted.removeprefix("up-to-"))]
+    if str(wanted) in names and names[:wanted] != [str(wanted)]:
+        raise InputError(
+            f"at_domains is {wanted}, which is also a domain's name; write 'up-to-{wanted}' for "
+            f"the first {wanted}, or '{wanted},' for that one"
+        )
     if wanted > len(names):
         raise InputError(f"at_domains is {wanted}, but the data has {len(names)} domains")
     return names[:wanted]
@@ -81,7 +86,7 @@ def _deal(rows: Rows, parts: NDArray[np.float64], least: int) -> list[Rows]:
 
 def _splits(domain: Domain, settings: Settings) -> tuple[Rows, Rows, Rows]:
     rng = stream(settings.seed, "shares", domain.name)
-    first = domain.pool[: limit(settings.max_pool, len(domain.pool))]
+    first = domain.pool[: limit(settings.pool_images, len(domain.pool))]
     pool = rng.permutation(np.asarray(first, np.int64))
     val, train = np.split(pool, [nearest(settings.val_ratio, len(pool))])
     # Every seed is tested on the same images; only who holds them changes.

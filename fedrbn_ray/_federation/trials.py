@@ -18,7 +18,7 @@ from fedrbn_ray._settings.schema import Settings
 # These act only through the users that they make, so two values may well come to the same.
 _MAKE_USERS = (
     *("users_per_domain", "share_sizes", "size_concentration", "at_ratio", "at_domains"),
-    *("val_ratio", "max_pool", "max_train", "max_val", "max_test"),
+    *("val_ratio", "pool_images", "max_train", "max_val", "max_test"),
 )
 
 
@@ -57,6 +57,9 @@ def make_trials(
                 forward[settings.model] = forward_macs(network, settings.image_size)
             cost = round_cost(method, users, forward[settings.model])
             trials[key] = Trial("", settings, effective, (), len(users), at_users, *cost)
+        if settings.test_bn == "adv":  # What the saved weights are, if any point asks for it.
+            usual = trials[key].settings.model_copy(update={"test_bn": "adv"})
+            trials[key] = replace(trials[key], settings=usual)
         if point not in trials[key].points:
             trials[key] = replace(trials[key], points=(*trials[key].points, point))
     names = _names([trial.effective for trial in trials.values()])

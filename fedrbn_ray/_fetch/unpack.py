@@ -22,6 +22,8 @@ def unpack(archive: Path, folder: Path, only: Container[Path] | None = None) -> 
                 for path, entry in entries.items()
                 if not entry.is_dir() and (only is None or path in only)
             ]
+            if not files:
+                raise InputError(f"{archive} holds none of the files that are expected in it")
             new = [path for path in files if _is_new(archive, entries[path], path)]
             needed, free = (
                 sum(entries[path].file_size for path in new),

@@ -60,6 +60,7 @@ class Cell:
     settings: dict[str, Any]
     domains: list[str]
     classes: list[str]
+    smallest_pool: int
     users: int
     at_users: int
     by_seed: dict[int, Outcome] = field(default_factory=dict)
@@ -111,13 +112,14 @@ def gather(folders: Sequence[Path]) -> Results:
     repeats: list[tuple[Outcome, Outcome]] = []
     for run, data in zip(runs, _data_names(runs), strict=True):
         about = run.manifest["data"]
+        pool = min(domain["pool"] for domain in about["domains"].values())
         rows: list[Any] = run.results.fillna({"test_bn": ""}).to_dict("records")
         results = {(row["trial"], row["test_bn"] or None): row for row in rows}
         for name, trial in run.manifest["trials"].items():
             for point in trial["points"]:
                 settings = point["settings"] | {"data": data}
                 seed, bn = settings.pop("seed"), point["test_bn"]
-                counts = trial["users"], trial["at_users"]
+                counts = pool, trial["users"], trial["at_users"]
                 cell = Cell(settings, list(about["domains"]), about["classes"], *counts)
                 cell = cells.setdefault(frozenset(settings.items()), cell)
                 outcome = Outcome(run, name, bn, results.get((name, bn), {}))
@@ -127,7 +129,7 @@ def gather(folders: Sequence[Path]) -> Results:
                 elif outcome.result and first is not outcome:
                     repeats.append((first, outcome))
     in_order = list(cells.values())
-    return Results(runs, in_order, _remarks(runs, in_order) + _repeats(repeats))
+    return Results(runs, in_order, _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order))
 
 
 def _data_names(runs: Sequence[Run]) -> list[str]:
@@ -169,6 +171,16 @@ def _remarks(runs: Sequence[Run], cells: Sequence[Cell]) -> list[str]:
         *failed,
         *([f"Unfinished: {_some(unfinished)}"] if unfinished else []),
     ]
+
+
+def _mixed(cells: Sequence[Cell]) -> list[str]:
+    """A later release may have corrected a result, and devices round differently."""
+    sources = set()
+    for outcome in (outcome for cell in cells for outcome in cell.finished):
+        manifest = outcome.run.manifest
+        for actor in manifest["trials"][outcome.trial].get("actors", [])[:1]:
+            sources.add(f"fedrbn-ray {manifest['packages']['fedrbn-ray']} on {actor['device']}")
+    return [f"These results come from {' and '.join(sorted(sources))}."] * (len(sources) > 1)
 
 
 def _repeats(repeats: Sequence[tuple[Outcome, Outcome]]) -> list[str]:

@@ -66,16 +66,18 @@ def styled() -> Iterator[None]:
 def paint(painter: Painter, study: Sequence[Cell]) -> list[Picture]:
     pictures, charts = [], painter(study)
     for place, chart in enumerate(islice(charts, _MOST_FIGURES), 1):
-        # A figure travels without its caption, so it names its own setting.
-        lines = (*textwrap.wrap(chart.title, 120), study_text(study[0]))
-        chart.figure.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=10)
+        more = place == _MOST_FIGURES and next(charts, None)
+        caption = chart.caption + " Further figures of this kind are left out." * bool(more)
+        # A figure travels without the report, so it carries its own setting and caption.
+        texts = (chart.title, study_text(study[0]), caption)
+        lines = [line for text in texts for line in textwrap.wrap(text, 135)]
+        chart.figure.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=9, linespacing=1.4)
+        chart.figure.set_figheight(chart.figure.get_figheight() + 0.17 * (len(lines) - 2))
         files = {}
         for suffix in ("png", "pdf"):
             chart.figure.savefig(file := io.BytesIO(), format=suffix, dpi=130)
             files[suffix] = file.getvalue()
             chart.figure.set_layout_engine("none")  # Laying it out takes half of the time.
-        more = place == _MOST_FIGURES and next(charts, None)
-        caption = chart.caption + " Further figures of this kind are left out." * bool(more)
         pictures.append(Picture(chart.title, caption, files))
     return pictures
 

@@ -44,9 +44,12 @@ def variant_names(cells: Sequence[Cell], besides: Collection[str] = ()) -> dict[
 
 
 def variant_name(cell: Cell, names: set[str]) -> str:
-    method: str = cell.settings["method"]
     texts = setting_texts(cell, names - {"method", *AT_SETTING})
-    return " ".join([_METHODS.get(method, method), *texts])
+    return " ".join([method_name(cell.settings["method"]), *texts])
+
+
+def method_name(method: str) -> str:
+    return _METHODS.get(method, method)
 
 
 def at_domains(cell: Cell) -> list[str]:

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedrbn_ray._data.benchmarks import DOMAINS
 from fedrbn_ray._reports.cells import AT_SETTING, Cell, grouped, varied
 from fedrbn_ray._reports.formats import Entry, Number, Table, score
 from fedrbn_ray._reports.labels import (
+    at_share,
     at_text,
+    method_name,
     setting_texts,
     threat_notes,
-    value_text,
-    variant_names,
 )
 from fedrbn_ray._reports.published import (
+    Row,
     benchmark_for,
     column_of,
     comparison_note,
@@ -20,14 +22,16 @@ from fedrbn_ray._reports.published import (
     row_of,
 )
 
-_TEST_BNS = {"clean": ["clean", "-"], "adv-uniform": ["adv", "uniform"], "adv": ["adv"]}
-
 
 def benchmark_table(study: Sequence[Cell]) -> Table | None:
-    """Table 2. FedRob has a row even where the paper gives it none."""
+    """Table 2."""
     cells = [c for c in study if column_of(c) and c.settings["test_bn"] in (None, "adv")]
-    names = variant_names(cells)
-    return _table("benchmark", "Benchmark", cells, ["method"], lambda cell: [names[cell]])
+
+    def labels(row: Row, extra: list[str]) -> list[str]:
+        lambda_ = [] if row.lambda_ is None else [f"λ={row.lambda_:g}"]
+        return [" ".join([method_name(row.method), *lambda_, *extra])]
+
+    return _table("benchmark", "Benchmark", cells, ["method"], labels)
 
 
 def ablation_table(study: Sequence[Cell]) -> Table | None:
@@ -35,12 +39,10 @@ def ablation_table(study: Sequence[Cell]) -> Table | None:
     cells = [cell for cell in study if column_of(cell) and cell.settings["method"] == "fedrbn"]
     if all(cell.settings["test_bn"] == "adv" for cell in cells):
         return None
-    others = set(varied(cells)) - {"lambda", "test_bn", *AT_SETTING}
 
-    def labels(cell: Cell) -> list[str]:
-        lambda_, bn, weights = cell.values(("lambda", "test_bn", "weights"))
-        name = " ".join([value_text("lambda", lambda_), *setting_texts(cell, others)])
-        return [name, *[*_TEST_BNS[bn], weights][:2]]
+    def labels(row: Row, extra: list[str]) -> list[str]:
+        bn = {"clean": ["clean", "-"], "adv-uniform": ["adv", "uniform"], "adv": ["adv", "cosine"]}
+        return [" ".join([f"{row.lambda_:g}", *extra]), *bn[str(row.test_bn)]]
 
     return _table("ablation", "Ablation", cells, ["λ", "test BN", "weights"], labels)
 
@@ -50,26 +52,30 @@ def _table(
     title: str,
     cells: Sequence[Cell],
     header: list[str],
-    labels: Callable[[Cell], list[str]],
+    labels: Callable[[Row, list[str]], list[str]],
 ) -> Table | None:
     if not any(cell.finished for cell in cells):
         return None
     theirs = published(kind, benchmark_for(cells[0]))
     measures = ["RA", "SA", "T"] if kind == "benchmark" else ["RA", "SA"]
-    headings = {"all": "All", "20%": "20%", "first": cells[0].domains[0]}
+    headings = _headings(cells)
     columns = [column for column in headings if any(column_of(cell) == column for cell in cells)]
     seeds = max(len(cell.finished) for cell in cells)
     order = {row: place for place, row in enumerate(theirs)}
 
     rows: list[list[Entry]] = []
     in_order = sorted(cells, key=lambda cell: order.get(row_of(cell), len(order)))
-    for same_row in grouped(in_order, lambda cell: tuple(labels(cell))):
-        by_column = {column_of(cell): cell for cell in same_row}
-        ours = [_ours(by_column.get(column), m, seeds) for column in columns for m in measures]
-        rows.append([*labels(same_row[0]), "ours", *ours])
-        if lines := theirs.get(row_of(same_row[0])):
+    others = set(varied(cells)) - {*AT_SETTING, "method", "lambda", "test_bn"}
+    for same_row in grouped(in_order, row_of):
+        row = row_of(same_row[0])
+        for variant in grouped(same_row, lambda cell: cell.values([*others, "test_bn"])):
+            by_column = {column_of(cell): cell for cell in variant}
+            ours = [_ours(by_column.get(column), m, seeds) for column in columns for m in measures]
+            uniform = {"weights"} if variant[0].settings["weights"] == "uniform" else set()
+            rows.append([*labels(row, setting_texts(variant[0], others | uniform)), "ours", *ours])
+        if lines := theirs.get(row):
             figures = [_theirs(lines[column], m) for column in columns for m in measures]
-            rows.append([*labels(same_row[0]), "published", *figures])
+            rows.append([*labels(row, []), "published", *figures])
 
     spread = (
         f", as the mean ± standard deviation over {seeds} seeds" if seeds > 1 else ", of one seed"
@@ -91,6 +97,17 @@ def _table(
         [*notes, comparison_note(cells), *threat_notes(cells)],
         labels=len(header) + 1,
     )
+
+
+def _headings(cells: Sequence[Cell]) -> dict[str, str]:
+    """Each is true of both rows under it, or says how they differ."""
+    ours, theirs = cells[0].domains[0], DOMAINS[benchmark_for(cells[0])][0]
+    shares = sorted({f"{at_share(cell):.0%}" for cell in cells if column_of(cell) == "20%"})
+    return {
+        "all": "All",
+        "20%": "20%" if shares == ["20%"] else f"{' or '.join(shares)} (paper: 20%)",
+        "first": ours if ours == theirs else f"{ours} (paper: {theirs})",
+    }
 
 
 def _ours(cell: Cell | None, measure: str, seeds: int) -> Entry:

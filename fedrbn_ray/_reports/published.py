@@ -13,7 +13,10 @@ from fedrbn_ray._reports.labels import value_text
 from fedrbn_ray._settings.resolve import resolve
 
 TITLES = {"digits": "Digits", "domainnet": "DomainNet"}
-_PAPER_SEEDS = 3
+_PAPER_SEEDS, _PAPER_CLASSES = 3, 10
+_TWENTY_PERCENT = (
+    " Its 20% may have had AT users in three domains only, as its first figure suggests."
+)
 
 
 class Row(NamedTuple):
@@ -37,7 +40,8 @@ def column_of(cell: Cell) -> str | None:
 
 
 def row_of(cell: Cell) -> Row:
-    return Row(*cell.values(("method", "lambda", "test_bn")))
+    method, lambda_, bn, weights = cell.values(("method", "lambda", "test_bn", "weights"))
+    return Row(method, lambda_, "adv-uniform" if (bn, weights) == ("adv", "uniform") else bn)
 
 
 @cache
@@ -66,7 +70,9 @@ def comparison_note(cells: Sequence[Cell]) -> str:
         "is the single AT domain. "
         + (f"The settings differ, ours first: {differences}. " if differences else "")
         + "The paper also chose its round by another validation score, and its code departs from "
-        "ours in the ways that docs/method.md lists."
+        "fedrbn-ray in other ways, which the latter's manual lists."
+        + _TWENTY_PERCENT
+        * (benchmark == "digits" and "20%" in map(column_of, cells))
     )
 
 
@@ -74,6 +80,10 @@ def _differences(cells: Sequence[Cell], benchmark: str) -> Iterator[str]:
     if cells[0].domains != list(DOMAINS[benchmark]):
         yield f"domains {', '.join(cells[0].domains)} vs {', '.join(DOMAINS[benchmark])}"
     paper = resolve({"preset": benchmark, "threat_model": "released"})[1][0].model_dump()
+    if len(cells[0].classes) != _PAPER_CLASSES:
+        yield f"classes {len(cells[0].classes)} vs {_PAPER_CLASSES}"
+    if cells[0].smallest_pool < paper["pool_images"]:
+        yield f"smallest domain's pool {cells[0].smallest_pool} vs {paper['pool_images']}"
     in_the_table = {"data", "seed", *AT_SETTING, "method", "lambda", "test_bn"}
     if paper["normalize"] == "none" and all(c.settings["normalize"] == "none" for c in cells):
         in_the_table.add("threat_model")  # The two are the same on unscaled images.

@@ -56,8 +56,8 @@ def _against(
     place_of = x or (lambda cell: cell.settings[axis])
     names = variant_names(cells, besides=[axis])
     series = grouped(cells, names.get)
-    curves = [s for s in series if len({cell.settings[axis] for cell in s}) > 1]
-    if not curves:
+    curves = [s for s in series if s[0].settings[axis] is not None]
+    if all(len(points) == 1 for points in curves):
         return
     series, cut = legible(curves + [s for s in series if s[0].settings[axis] is None])
     colour = colours(study, series)

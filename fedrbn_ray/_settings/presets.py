@@ -42,7 +42,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": "small",
         "users_per_domain": 5,
         "val_ratio": 0.15,
-        "max_pool": "all",
+        "pool_images": "all",
         "max_train": 1115,
         "max_val": 200,
         "max_test": 480,
@@ -59,7 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "augment": "none",
         "model": "digit-net",
         "users_per_domain": 10,
-        "max_pool": 2229,  # Partitions 0 to 2.
+        "pool_images": 2229,  # Partitions 0 to 2.
         "val_ratio": 0.5,
         "rounds": 500,
     },
@@ -71,7 +71,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "augment": "flip-rotate",
         "model": "alexnet",
         "users_per_domain": 5,
-        "max_pool": 2103,  # The size of the smallest domain.
+        "pool_images": 2103,  # The size of the smallest domain.
         "val_ratio": 0.6,
         "rounds": 600,
     },

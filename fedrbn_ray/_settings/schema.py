@@ -70,7 +70,9 @@ class Settings(_Schema):
     augment: Annotated[str, one_of("augmentation", ("none", "flip-rotate"))] = _setting(
         "data", "none, or flip-rotate to flip training images and turn them by up to 30 degrees"
     )
-    max_pool: CountOrAll = _setting("data", "take the first N of a domain's training pool, or all")
+    pool_images: CountOrAll = _setting(
+        "data", "take the first N of a domain's training pool, or all"
+    )
     val_ratio: Real = _setting(
         "data", "share of a domain's training pool kept for validation", ge=0, lt=1
     )
