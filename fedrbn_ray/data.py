@@ -1,5 +1,6 @@
 """Fetch the paper's data, or show what a data set holds."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     folder = (arguments.out or Path("data", arguments.name)).expanduser()
     fetch(arguments.name, folder, arguments.zip, arguments.mirror)
     _show(str(folder), sheet=None)
-    print(f"\nReady: --data {folder}")
+    print(f"\nReady: --data {shlex.quote(str(folder))}")
     return True
 
 

@@ -170,7 +170,7 @@ def test_show_counts_by_domain_and_class_and_draws_a_sheet(photos, tmp_path):
     for number in range(5):
         (photos / f"photo/red/{number}.png").unlink()
     output = " ".join(succeed(command("data", "show", photos), tmp_path).stdout.split())
-    assert "85 images in 2 domains" in output and "red 12 3 8 2 all 36 9 32 8" in output
+    assert "85 images in 2 domain(s)" in output and "red 12 3 8 2 all 36 9 32 8" in output
     sheet = np.asarray(Image.open(tmp_path / "contact-sheet.png").convert("RGB")).astype(int)
     columns = [np.nonzero(2 * sheet[..., c] - sheet.sum(2) > 60)[1].mean() for c in (2, 1, 0)]
     assert columns == sorted(columns)  # Blue, green and red, as the classes are.

@@ -15,8 +15,8 @@ from fedrbn_ray._records import RoundReport, Score
 from fedrbn_ray._reports.cells import gather
 from fedrbn_ray._reports.report import FIGURES
 
-SMALL = {"rounds": 2, "warmup_rounds": 0, "attack_steps": 1, "image_size": 8, "max_train": 20}
-SMALL["batch_size"] = 2  # With one batch a round, no loss would show a calibrated step.
+SMALL = {"rounds": 2, "warmup_rounds": 0, "attack_steps": 1, "image_size": 8, "max_train": 40}
+SMALL["batch_size"] = 4  # With one batch a round, no loss would show a calibrated step.
 
 
 def charts(folder, kind):
@@ -78,12 +78,12 @@ def test_each_at_domain_and_each_cost_has_its_own_score(tmp_path):
 
 
 def test_unfinished_learning_curves_average_only_the_rounds_that_all_seeds_have(tmp_path):
-    run = Dictated(tmp_path / "run", "method: fatbn", seeds=3)
+    run = Dictated(tmp_path / "run", "method: [fatbn, fatavg]", seeds=3)
     for seed, round_ in [(0, 1), (0, 2), (1, 1)]:
         report = RoundReport(round_, 1, {"clean": 1}, Score(10 * round_ + seed, 0))
         run.folder.on_round(run.trials[seed], report)
     assert lines(*charts(run.path, "learning")) == {"FATBN (unfinished)": [[1, 10.5]]}
-    assert "0 of 3 trials" in report_of(run.path)
+    assert "0 of 6 trials" in report_of(run.path)
 
 
 def report_of(*folders):

@@ -68,6 +68,20 @@ def test_a_domains_own_split_is_kept_and_one_split_domain_is_not_two(photos, tmp
         assert files(listing, only.test) == set(domain.glob("Test/*/*"))
 
 
+def test_class_folders_alone_are_one_domain(photos):
+    listing = list_data(str(photos / "art"))
+    assert ([d.name for d in listing.domains], len(listing.labels)) == (["art"], 45)
+
+
+def test_no_domain_is_dropped_without_a_word(photos):
+    write_lists(photos)
+    shutil.copytree(photos / "art", photos / "unlisted")
+    assert list_data(str(photos)).notes[0].endswith("leaves out the folder(s) unlisted")
+    (photos / "moved").symlink_to("nowhere")
+    with pytest.raises(InputError, match="moved is a link to nowhere"):
+        list_data(str(photos))
+
+
 def test_a_class_may_be_called_train(photos):
     for domain in ("art", "photo"):
         (photos / domain / "red").rename(photos / domain / "train")
@@ -184,6 +198,7 @@ def test_arrays_as_people_have_them(tmp_path, images, labels):
         ("a", {"images": IMAGES, "labels": np.eye(3)[LABELS]}, "labels of shape"),
         ("a", {"images": IMAGES, "labels": LABELS / 2}, "whole numbers or names"),
         ("a", {"images": IMAGES, "labels": LABELS.astype(object)}, "plain arrays"),
+        ("a", {"images": IMAGES // 128, "labels": LABELS}, "would be black"),
         ("Test_a", {"images": IMAGES, "labels": LABELS}, "looks like a test split"),
         ("a_test", {"images": IMAGES, "labels": LABELS}, "looks like a test split"),
     ],

@@ -31,7 +31,7 @@ def test_progress_is_a_few_plain_lines_with_the_time_left(monkeypatch):
 
 def test_progress_on_a_terminal_redraws_in_place(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    console, only = make_console(file=io.StringIO(), force_terminal=True), trial("only")
+    console, only = make_console(file=io.StringIO(), force_terminal=True), trial("x" * 120 + "only")
     with Progress(console, [only], at_once=1) as progress:
         progress.on_start(only)
         progress.on_round(only, RoundReport(3, 1, {}, None))

@@ -58,7 +58,7 @@ def test_load_results_keeps_every_digit_and_names_as_text(tmp_path):
         ["007", 0.1 + 0.2],
         ["NA", 0.1 + 0.2],
     ]
-    with pytest.raises(ValueError, match=r"not a run folder.*did you mean .*run"):
+    with pytest.raises(ValueError, match=r"not a run folder.*did you mean .*\*"):
         load_results(tmp_path)
 
 

@@ -93,6 +93,18 @@ def test_a_heading_says_when_ours_is_not_the_papers_setting(tmp_path):
     )
 
 
+def test_the_best_row_is_chosen_among_the_same_users(tmp_path):
+    run = Dictated(tmp_path / "run", "users_per_domain: [5, 10]\nlr: [1, 2]")
+    for trial, val in zip(run.trials, (10, 20, 40, 30), strict=True):
+        run.finish(trial, 0, val)
+    assert [line.split()[-3] for line in printed(run.path)[4:8]] == [
+        "10.0",
+        "*20.0",
+        "*40.0",
+        "30.0",
+    ]
+
+
 def test_results_from_two_kinds_of_device_say_so(tmp_path):
     run = Dictated(tmp_path / "run", "method: fatbn", seeds=2)
     for trial, device in zip(run.trials, ("cpu", "cuda"), strict=True):

@@ -16,6 +16,8 @@ def run_and_exit(command: Callable[[], bool]) -> NoReturn:
         finished = command()
     except SystemExit as stop:  # --help exits with 0, and Ray's SIGTERM handler with 15.
         finished = not stop.code
+        if not finished:
+            print("terminated", file=sys.stderr)
     except (InputError, DownloadError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +20,9 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def error(self, message: str) -> NoReturn:
+        if stray := re.match(r"unrecognized arguments: (--[\w-]+)", message):
+            close = get_close_matches(stray[1], self._option_string_actions, n=1, cutoff=0.75)
+            message += f"; did you mean {close[0]}?" if close else ""
         raise InputError(f"{message} (see --help)")
 
 

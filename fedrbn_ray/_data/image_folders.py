@@ -16,6 +16,8 @@ from fedrbn_ray._data.listing import (
 )
 from fedrbn_ray._errors import InputError
 
+FOLDERS = "image folders"
+
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 
@@ -25,14 +27,24 @@ def read_image_folders(root: Path) -> Listing | None:
     # Read as domains, `train` and `test` would both be trained on.
     if _parts(root):
         folders = {root.resolve().name: root}
+    return _read(folders)
+
+
+def read_one_domain(root: Path) -> Listing | None:
+    """`<class>/*`, with no folder for the domain."""
+    return _read({root.resolve().name: root})
+
+
+def _read(folders: dict[str, Path]) -> Listing | None:
     if not any(map(_is_domain, folders.values())):
         return None
     others: list[Path] = []
     sources = {name: _domain(name, folders[name], others) for name in in_order(folders)}
     notes = [
-        f"{len(others):,} files are not images and were left out, such as {o}" for o in others[:1]
+        f"{len(others):,} file(s) of no known image type were left out, such as {o}"
+        for o in others[:1]
     ]
-    return make_listing("image folders", sources, notes=notes)
+    return make_listing(FOLDERS, sources, notes=notes)
 
 
 def _folders(folder: Path) -> dict[str, Path]:

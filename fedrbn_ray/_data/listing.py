@@ -145,5 +145,8 @@ def visible(folder: Path) -> Iterator[Path]:
     """A folder's entries in order, without what operating systems and archivers leave there."""
     for path in sorted(folder.iterdir()):
         junk = path.name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
-        if not (junk or path.name.startswith(".")):
-            yield path
+        if junk or path.name.startswith("."):
+            continue
+        if not path.exists():  # It may well have been a whole domain.
+            raise InputError(f"{path} is a link to {path.readlink()}, which does not exist")
+        yield path

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from fedrbn_ray._data.builtin import load_builtin
 from fedrbn_ray._data.dataset import Dataset, resize
 from fedrbn_ray._data.fedbn_digits import read_fedbn_digits
-from fedrbn_ray._data.image_folders import read_image_folders
+from fedrbn_ray._data.image_folders import FOLDERS, read_image_folders, read_one_domain
 from fedrbn_ray._data.listing import DIGITS, Listing, make_listing, visible
 from fedrbn_ray._data.npz_files import read_npz_files
 from fedrbn_ray._data.photo_cache import cached_photos
@@ -47,15 +48,28 @@ def list_data(data: str) -> Listing:
     for _ in range(1 + _WRAPPING_FOLDERS):
         for read in _LAYOUTS:
             if listing := read(folder):
-                return listing
+                return _noting_unread_folders(listing, folder)
         inner = [path for path in visible(folder) if path.is_dir()]
         if len(inner) != 1:
             break
         (folder,) = inner
+    if listing := read_one_domain(folder):
+        return listing
     raise InputError(
         f"{data} holds no domain: expected <domain>/<class>/<image>, <domain>.npz, "
         "<domain>_train.pkl or <Domain>/partitions/train_part0.pkl in it"
     )
+
+
+def _noting_unread_folders(listing: Listing, root: Path) -> Listing:
+    """Beside the layout that was found, a folder may be a domain in another."""
+    read = {domain.name for domain in listing.domains}
+    if listing.layout != FOLDERS and (
+        unread := [path.name for path in visible(root) if path.is_dir() and path.name not in read]
+    ):
+        note = f"read as {listing.layout}, which leaves out the folder(s) {', '.join(unread)}"
+        return replace(listing, notes=[*listing.notes, note])
+    return listing
 
 
 @_reading()

@@ -56,6 +56,8 @@ def _images(path: Path, images: NDArray[Any]) -> NDArray[np.uint8]:
             f"1 or 3 channels, not {shape}"
         )
     if images.dtype == np.uint8:
+        if images.max() <= 1:
+            raise InputError(f"{path}: uint8 images run from 0 to 255, and these would be black")
         return images
     if images.dtype.kind != "f" or not 0 <= images.min() <= images.max() <= 1:
         span = f" from {images.min():g} to {images.max():g}" if images.dtype.kind in "iuf" else ""

@@ -20,7 +20,7 @@ def counts(listing: Listing) -> Table:
     columns = [np.bincount(listing.labels[s], minlength=len(listing.classes)) for s in splits]
     rows = [[name, *(str(c[label]) for c in columns)] for label, name in enumerate(listing.classes)]
     return Table(
-        f"{len(listing.labels):,} images in {len(listing.domains)} domains ({listing.layout})",
+        f"{len(listing.labels):,} images in {len(listing.domains)} domain(s) ({listing.layout})",
         header=["class", *["pool", "test"] * len(listing.domains)],
         rows=[*rows, ["all", *(str(len(split)) for split in splits)]],
         groups=[("", 1), *((domain.name, 2) for domain in listing.domains)],

@@ -68,7 +68,7 @@ class Training:
             lost = "nothing was transferred, lambda counted as 0 and " if method.propagates else ""
             notes.append(f"no AT user had trained, so {lost}evaluation used the clean BN")
         elif calibrates and state.round <= max(settings.warmup_rounds, 1):
-            notes.append("the tested round is in the warm-up, so lambda had no effect")
+            notes.append("the tested round came before any calibration, so lambda had no effect")
         if method.local_bn and (untrained := len(server.users) - len(state.trained)):
             notes.append(f"{untrained} users had not trained, and were tested with untrained BN")
         return notes

@@ -14,7 +14,9 @@ from fedrbn_ray._settings.catalogue import ARCHIVES
 
 def fetch(name: str, folder: Path, zips: Sequence[Path], mirror: str | None) -> None:
     urls = {url.rpartition("/")[2]: url for url in ARCHIVES[name]}
-    if mirror:
+    if mirror is not None:
+        if not mirror.startswith(("http://", "https://")):
+            raise InputError(f"--mirror is {mirror!r}, but must start with http:// or https://")
         urls = {archive: f"{mirror.rstrip('/')}/{archive}" for archive in urls}
     on_disk = _match(zips, list(urls))
     first, *photo_archives = urls

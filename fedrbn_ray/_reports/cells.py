@@ -187,7 +187,7 @@ def _repeats(repeats: Sequence[tuple[Outcome, Outcome]]) -> list[str]:
     if not repeats:
         return []
     differ = [a.trial for a, b in repeats if any(a.result[s] != b.result[s] for s in ("ra", "sa"))]
-    remark = f"{len(repeats)} results repeat an earlier folder's settings and seed, and count once."
+    remark = f"{len(repeats)} result(s) repeat an earlier folder's settings and seed, counted once."
     return [
         remark + f" Their scores differ for {_some(differ)}; the first are used." * bool(differ)
     ]

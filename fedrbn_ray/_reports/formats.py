@@ -167,7 +167,7 @@ def to_latex(table: Table) -> str:
         r"\bottomrule",
         r"\end{tabular}}",
         r"\par\smallskip",
-        rf"\parbox{{\linewidth}}{{\footnotesize {escape(' '.join(table.notes))}}}",
+        rf"\parbox{{\linewidth}}{{\footnotesize\raggedright {escape(' '.join(table.notes))}}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"

@@ -7,7 +7,7 @@ from typing import Self
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from fedrbn_ray._records import FinalReport, Placement, RoundReport, Trial
@@ -106,9 +106,13 @@ class Progress:
         return f"{status}, about {_clock(seconds)} left"
 
     def _render(self) -> Group:
-        bars = Table.grid(padding=(0, 2))
+        bars = Table.grid(Column(overflow="fold"), "", Column(no_wrap=True), padding=(0, 2))
         running = [t for t in self._trials if t.name in self._rounds and t.name not in self._ended]
         for trial in running[:_TRIALS_SHOWN]:
             done, rounds = self._rounds[trial.name], trial.settings.rounds
-            bars.add_row(Text(trial.name), ProgressBar(rounds, done, width=24), f"{done}/{rounds}")
+            bars.add_row(
+                Text(trial.name, overflow="fold", no_wrap=False),
+                ProgressBar(rounds, done, width=24),
+                f"{done}/{rounds}",
+            )
         return Group(Text(self._status()), bars)

@@ -65,8 +65,7 @@ def _checked(table: pd.DataFrame, path: Path, *columns: str) -> pd.DataFrame:
 
 def read_run(folder: Path) -> Run:
     if not (folder / MANIFEST).is_file():
-        inside = sorted(folder.glob(f"*/{MANIFEST}"))
-        hint = f"; did you mean {inside[0].parent}?" if inside else ""
+        hint = f"; did you mean {folder / '*'}?" * any(folder.glob(f"*/{MANIFEST}"))
         raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}{hint}")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())

@@ -64,7 +64,7 @@ def _best(cells: Sequence[Cell]) -> list[Cell]:
     """By validation, of rows that have the same task. More AT users would simply always win."""
     best: list[Cell] = []
     validated = (cell for cell in cells if cell.validation is not None)
-    for rivals in grouped(validated, lambda cell: cell.values(STUDY + AT_SETTING)):
+    for rivals in grouped(validated, lambda cell: (*cell.values(STUDY + AT_SETTING), cell.users)):
         scores = [cell.validation or 0 for cell in rivals]
         if min(scores) < max(scores):
             best += [cell for cell in rivals if cell.validation == max(scores)]

@@ -147,7 +147,10 @@ def cost_figures(study: Sequence[Cell]) -> Iterator[Chart]:
                     [cell.spread("ra")],
                     marker=marker,
                     color=colour[place],
-                    alpha=0.85,
+                    # Hollow and ever larger, since methods often share their cost and their RA.
+                    fillstyle="none",
+                    markersize=4 + 8 * place / len(series),
+                    markeredgewidth=1.5,
                 )
     for marker, setting in zip(MARKERS, settings if marked else (), strict=False):
         panel.plot([], [], marker, color="0.3", fillstyle="none", label=setting)

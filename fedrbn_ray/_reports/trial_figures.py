@@ -50,14 +50,13 @@ def _by_round(cell: Cell, column: str) -> pd.DataFrame:
 
 
 def learning_figures(study: Sequence[Cell]) -> Iterator[Chart]:
-    for cells in by_at_setting(study):
+    started = [c for c in study if any(len(outcome.rounds) for outcome in c.by_seed.values())]
+    for cells in by_at_setting(started):
         names = _one_for_each_trial(cells)
         series, cut = legible([[cell] for cell in names])
         colour = colours(study, series)
         curves = {column: [_by_round(cell, column) for (cell,) in series] for column in _CURVES}
         curves = {column: frames for column, frames in curves.items() if any(map(len, frames))}
-        if not curves:
-            continue
         figure, axes = panels([_CURVES[column] for column in curves], "round")
         for panel, frames in zip(axes, curves.values(), strict=True):
             for place, ((cell,), frame) in enumerate(zip(series, frames, strict=True)):
@@ -114,8 +113,8 @@ def alpha_figures(study: Sequence[Cell]) -> Iterator[Chart]:
         for start in range(0, len(names), _MAPS_A_FIGURE):
             yield Chart(
                 f"Similarity weights α: {at_text(cells[0])}",
-                "Each row is an ST user, and adds up to 1 over the AT users whose statistics it "
-                "receives. The tested round of the first seed.",
+                "Each row is an ST user, and adds up to 1 over the AT users who had "
+                "trained. The tested round of the first seed.",
                 _heat_maps(dict(names[start : start + _MAPS_A_FIGURE])),
             )
 
