@@ -40,6 +40,7 @@ class Trial:
     user_costs: tuple[int, ...]  # The MACs of each user in a typical round.
     padded_images: int
     forward_macs: int
+    weight_bytes: int
 
     @property
     def test_bns(self) -> list[str | None]:

@@ -154,6 +154,13 @@ def test_one_trial_on_other_machines(sweep, nodes, launch, plan):
     assert make_plan(Launch(**launch), nodes, sweep[:1]) == plan
 
 
+def test_a_large_model_gets_no_more_actors_than_memory_holds(trials_of):
+    trials, node = trials_of("lambda", model="alexnet", image_size=64), Node(16, 0, 16 * 2**30)
+    plan = make_plan(Launch(), [node], trials)
+    assert plan.actors * plan.concurrent_trials == 3
+    assert make_plan(Launch(actors=8), [node], trials) == Plan(8, 1, 0, 1)
+
+
 def test_an_actor_has_one_thread_below_two_cpus():
     assert [Plan(1, cpus, 0, 1).threads for cpus in (0.25, 1.9, 2, 3.5)] == [1, 1, 2, 3]
 

@@ -8,7 +8,7 @@ from fedrbn_ray._terminal import make_console
 
 
 def trial(name):
-    return Trial(name, make_settings(), {}, (), 4, 1, 2 * 10**9, 3 * 10**12, (1,), 32, 1)
+    return Trial(name, make_settings(), {}, (), 4, 1, 2 * 10**9, 3 * 10**12, (1,), 32, 1, 1)
 
 
 def test_progress_is_a_few_plain_lines_with_the_time_left(monkeypatch):

@@ -18,7 +18,6 @@ class RoundCost(NamedTuple):
     paper_macs: int  # Every batch counted as full, and the paper's passes.
     by_user: tuple[int, ...]  # `macs` of each user in a typical round.
     padded_images: int  # What `paper_macs` is charged for.
-    forward_macs: int
 
 
 def forward_macs(f: Network, image_size: int) -> int:
@@ -47,4 +46,4 @@ def round_cost(method: Method, users: Sequence[User], forward: int) -> RoundCost
     drawn = limit(method.settings.users_per_round, total)
     typical = tuple(needed[place * total // drawn] for place in range(drawn))
     macs, paper_macs, images = (sum(each) * drawn // total for each in (needed, paper, padded))
-    return RoundCost(macs, paper_macs, typical, images, forward)
+    return RoundCost(macs, paper_macs, typical, images)

@@ -38,7 +38,7 @@ def make_trials(
     points: Sequence[Settings], domains: Sequence[Domain], num_classes: int
 ) -> list[Trial]:
     """Points that must train the same model are one trial."""
-    forward: dict[str, int] = {}
+    sizes: dict[str, tuple[int, int]] = {}
     trials: dict[Hashable, Trial] = {}
     for settings in _with_each_domain(points, domains):
         method, users = make_method(settings), make_users(domains, settings)
@@ -52,11 +52,14 @@ def make_trials(
 
         key = (_digest(users), *(v for name, v in effective.items() if name not in _MAKE_USERS))
         if key not in trials:
-            if settings.model not in forward:
+            if settings.model not in sizes:
                 network = Recipe.of(settings, num_classes).network()
-                forward[settings.model] = forward_macs(network, settings.image_size)
-            cost = round_cost(method, users, forward[settings.model])
-            trials[key] = Trial("", settings, effective, (), len(users), at_users, *cost)
+                weight_bytes = sum(tensor.nbytes for tensor in network.tensors().values())
+                sizes[settings.model] = forward_macs(network, settings.image_size), weight_bytes
+            cost = round_cost(method, users, sizes[settings.model][0])
+            trials[key] = Trial(
+                "", settings, effective, (), len(users), at_users, *cost, *sizes[settings.model]
+            )
         if settings.test_bn == "adv":  # What the saved weights are, if any point asks for it.
             usual = trials[key].settings.model_copy(update={"test_bn": "adv"})
             trials[key] = replace(trials[key], settings=usual)

@@ -82,7 +82,10 @@ def join(address: str) -> Iterator[list[Node]]:
             except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
                 raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
             resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            yield [Node(has.get("CPU", 0), int(has.get("GPU", 0))) for has in resources]
+            yield [
+                Node(has.get("CPU", 0), int(has.get("GPU", 0)), int(has.get("memory", 0)))
+                for has in resources
+            ]
         finally:
             ray.shutdown()
 

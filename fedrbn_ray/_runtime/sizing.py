@@ -17,6 +17,8 @@ from fedrbn_ray._settings.schema import Launch
 
 # A client actor and, at worst, a driver of its own.
 _MEMORY_PER_CPU = 2**30
+# A process, and the copies of the weights in it: gradients, 64-bit sums, and a driver's share.
+_PROCESS_BYTES, _WEIGHT_COPIES = 2**29, 20
 # Each divides 1, so that no part of a device is stranded.
 _GPU_SHARES = (1.0, 0.5, 0.25)
 # More actors add waiting and traffic, so they must promise this much more speed.
@@ -26,6 +28,7 @@ _WORTHWHILE = 1.1
 class Node(NamedTuple):
     cpus: float
     gpus: int
+    memory: int = 2**60
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ class Plan:
 
 def local_node() -> Node:
     # joblib heeds the affinity mask and the container's quota, as Slurm and Docker set them.
-    cpus = min(joblib.cpu_count(), max(1, psutil.virtual_memory().total // _MEMORY_PER_CPU))
-    return Node(cpus, torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    memory = psutil.virtual_memory().total
+    cpus = min(joblib.cpu_count(), max(1, memory // _MEMORY_PER_CPU))
+    return Node(cpus, torch.cuda.device_count() if torch.cuda.is_available() else 0, memory)
 
 
 def make_plan(launch: Launch, nodes: Sequence[Node], trials: Sequence[Trial]) -> Plan:
@@ -60,6 +64,10 @@ def make_plan(launch: Launch, nodes: Sequence[Node], trials: Sequence[Trial]) ->
             f"fit: {where} {have}, which hold {slots}; lower --actors, --cpus-per-actor or "
             "--gpus-per-actor"
         )
+    # Memory is only estimated, so it never overrules --actors.
+    each = _PROCESS_BYTES + _WEIGHT_COPIES * max(trial.weight_bytes for trial in trials)
+    room = sum(min(_slots([node], cpus, gpus), node.memory // each) for node in nodes)
+    slots = max(room, launch.actors or 1)
     actors = launch.actors or _fastest(slots, trials)
     return Plan(actors, cpus, gpus, min(len(trials), slots // actors))
 
