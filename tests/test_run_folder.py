@@ -1,6 +1,7 @@
 """Writing a run folder, and reading it back."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from support import ROOT
 from fedrbn_ray import load_results
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._reports.cells import gather
+from fedrbn_ray._reports.report import write_report
 
 
 @pytest.fixture
@@ -73,6 +75,18 @@ def test_a_run_cannot_be_claimed_twice(folder):
     with pytest.raises(InputError, match="already holds a run"):
         Dictated(folder, "lambda")
     assert manifest(folder) == before
+
+
+def test_a_stored_format_1_run_opens_alone_and_beside_a_new_one(tmp_path):
+    """The folder is a real run's, less its weights. Never write it again: migrate it."""
+    old = shutil.copytree(ROOT / "tests/format_1", tmp_path / "old")
+    assert load_results(old)["ra"].tolist() == [100, 100, 93.75, 100]
+    assert "fedrbn 1 adv 1 4/4 93.8 97.9 96.4 63.19e6 66.58e6" in printed(old)
+    new = Dictated(tmp_path / "new", "method: fatbn").finish_all()
+    results = gather([old, new])
+    assert len({frozenset(cell.settings) for cell in results.cells}) == 1
+    write_report(results)
+    assert {"alpha.png", "learning.png", "domains.csv"} <= {p.name for p in old.glob("report/*")}
 
 
 def test_a_newer_format_is_refused(folder):
