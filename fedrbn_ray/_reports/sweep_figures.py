@@ -162,5 +162,5 @@ def cost_figures(study: Sequence[Cell]) -> Iterator[Chart]:
     panel.xaxis.set_major_formatter(EngFormatter())
     legend(figure, panel)
     who = f": {settings[0]}" if len(settings) == 1 else ""
-    caption = f"The passes that training needs in a round, for all users. {seeds_text(cells)}{cut}"
+    caption = f"Training MACs. Marker sizes only keep points apart. {seeds_text(cells)}{cut}"
     yield Chart(f"RA against MACs{who}", caption, figure)

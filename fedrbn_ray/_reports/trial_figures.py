@@ -90,10 +90,13 @@ def domain_figures(study: Sequence[Cell]) -> Iterator[Chart]:
         for panel, column in zip(axes, SCORES, strict=True):
             for place, (cell,) in enumerate(series):
                 x = [d + 0.8 * ((place + 0.5) / len(series) - 0.5) for d in range(len(domains))]
-                for role, face in {"AT": colour[place], "ST": "white"}.items():
+                # The AT marker is the larger, so that it shows around an equal ST one.
+                for role, face, size in [("AT", colour[place], 7), ("ST", "white", 4)]:
                     spreads = [role_spread(cell, domain, role, column) for domain in domains]
                     style = {"marker": "o", "color": colour[place], "markerfacecolor": face}
-                    draw_spreads(panel, x, spreads, linestyle="none", zorder=3, **style)
+                    draw_spreads(
+                        panel, x, spreads, linestyle="none", zorder=3, markersize=size, **style
+                    )
                 panel.plot([], [], "s", color=colour[place], label=names[cell])
             domain_ticks(panel, domains)
         axes[0].plot([], [], "o", color="0.2", label="AT users")
