@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from fedrbn_ray._errors import InputError
+
 
 @contextmanager
 def atomically(path: Path) -> Iterator[BinaryIO]:
@@ -22,3 +24,11 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes) -> None:
     with atomically(path) as file:
         file.write(content)
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """For a place that the user chose, and so can mend."""
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -57,7 +57,7 @@ def _run(argv: Sequence[str] | None = None) -> bool:
 def _show(data: str, sheet: Path | None) -> None:
     from fedrbn_ray._data.loading import list_data
     from fedrbn_ray._data.overview import contact_sheet, counts
-    from fedrbn_ray._files import write_atomically
+    from fedrbn_ray._files import write_output
     from fedrbn_ray._reports.formats import print_table
     from fedrbn_ray._terminal import make_console
 
@@ -68,10 +68,7 @@ def _show(data: str, sheet: Path | None) -> None:
     if missing := listing.missing():
         raise InputError(missing)
     if sheet:
-        try:
-            write_atomically(sheet, contact_sheet(listing))
-        except OSError as error:
-            raise InputError(f"cannot write {sheet}: {error.strerror}") from None
+        write_output(sheet, contact_sheet(listing))
         print(f"\nContact sheet: {sheet}")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from fedrbn_ray._data.array_pickle import load_arrays
 from fedrbn_ray._data.benchmarks import in_order
 from fedrbn_ray._data.dataset import DomainImages, Split
-from fedrbn_ray._data.listing import DIGITS, Listing, make_listing, visible
+from fedrbn_ray._data.listing import DIGITS, Listing, flat_labels, make_listing, visible
 from fedrbn_ray._errors import InputError
 
 
@@ -59,12 +59,11 @@ def _split(path: Path) -> Split:
             f"{path}: images must be uint8 of shape (N, H, W) or (N, H, W, 3), "
             f"not {images.dtype} of shape {images.shape}"
         )
-    if labels.shape not in ((len(images),), (len(images), 1)):
-        raise InputError(f"{path}: {len(images)} images, but labels of shape {labels.shape}")
+    labels = flat_labels(path, labels, len(images))
     if labels.dtype.kind not in "iuf":
         raise InputError(f"{path}: labels must be numbers, not {labels.dtype}")
     # SVHN's own files call the digit 0 "10", which would silently become an eleventh class.
     strays = labels[~np.isin(labels, range(len(DIGITS)))]
     if strays.size:
         raise InputError(f"{path}: labels must be the digits 0 to 9, but one is {strays[0]}")
-    return Split(images, labels.reshape(-1).astype(np.int64))
+    return Split(images, labels.astype(np.int64))

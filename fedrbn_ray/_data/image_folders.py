@@ -23,11 +23,8 @@ _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 
 
 def read_image_folders(root: Path) -> Listing | None:
-    folders = _folders(root)
     # Read as domains, `train` and `test` would both be trained on.
-    if _parts(root):
-        folders = {root.resolve().name: root}
-    return _read(folders)
+    return read_one_domain(root) if _parts(root) else _read(_folders(root))
 
 
 def read_one_domain(root: Path) -> Listing | None:

@@ -108,6 +108,12 @@ def check_not_a_split(name: str, path: Path) -> None:
         )
 
 
+def flat_labels(path: Path, labels: NDArray[Any], images: int) -> NDArray[Any]:
+    if labels.shape not in ((images,), (images, 1)):
+        raise InputError(f"{path}: {images} images, but labels of shape {labels.shape}")
+    return labels.reshape(-1)
+
+
 def _name(label: object) -> str:
     # macOS decomposes the accents in file names.
     return unicodedata.normalize("NFC", str(label))

@@ -11,6 +11,7 @@ from fedrbn_ray._data.dataset import Split
 from fedrbn_ray._data.listing import (
     Listing,
     check_not_a_split,
+    flat_labels,
     make_listing,
     visible,
     with_test_split,
@@ -68,9 +69,7 @@ def _images(path: Path, images: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _labels(path: Path, labels: NDArray[Any], count: int) -> NDArray[Any]:
-    if labels.shape not in ((count,), (count, 1)):
-        raise InputError(f"{path}: {count} images, but labels of shape {labels.shape}")
-    labels = labels.reshape(-1)
+    labels = flat_labels(path, labels, count)
     if labels.dtype.kind in "US":
         return labels.astype(str)
     if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels == labels // 1)).all():

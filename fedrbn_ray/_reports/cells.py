@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
@@ -43,11 +44,11 @@ class Outcome:
     def folder(self) -> Path:
         return self.run.folder / str(self.run.manifest["trials"][self.trial]["folder"])
 
-    @property
+    @cached_property
     def rounds(self) -> pd.DataFrame:
         return self.run.rounds[self.run.rounds["trial"] == self.trial]
 
-    @property
+    @cached_property
     def users(self) -> pd.DataFrame:
         users = self.run.users[self.run.users["trial"] == self.trial]
         return users[users["test_bn"].fillna("") == (self.test_bn or "")]
@@ -97,6 +98,11 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def by_at_setting(cells: Iterable[Cell]) -> list[list[Cell]]:
+    """Cells of one study with the same users, whose scores can be set against each other."""
+    return grouped(cells, lambda cell: (*cell.values(STUDY + AT_SETTING), cell.users))
 
 
 def varied(cells: Sequence[Cell]) -> list[str]:

@@ -13,7 +13,7 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedrbn_ray._reports.cells import AT_SETTING, Cell, Spread, grouped
+from fedrbn_ray._reports.cells import Cell, Spread
 from fedrbn_ray._reports.labels import study_text, variant_names
 
 SCORES = {"ra": "RA (%)", "sa": "SA (%)"}
@@ -114,10 +114,6 @@ def colours(study: Sequence[Cell], series: Sequence[Sequence[Cell]]) -> list[Any
     if len(order) > _MOST_SERIES:
         places = range(len(series))
     return [mpl.colormaps["tab20"](2 * (place % 10) + place // 10) for place in places]
-
-
-def by_at_setting(cells: Sequence[Cell]) -> list[list[Cell]]:
-    return grouped(cells, lambda cell: (*cell.values(AT_SETTING), cell.users))
 
 
 def legible(series: list[list[Cell]]) -> tuple[list[list[Cell]], str]:

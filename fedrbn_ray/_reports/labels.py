@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from fedrbn_ray._reports.cells import AT_SETTING, Cell, varied
+from fedrbn_ray._reports.cells import AT_SETTING, STUDY, Cell, varied
 
 _METHODS = {
     "fedrbn": "FedRBN",
@@ -75,9 +75,7 @@ def at_text(cell: Cell) -> str:
 
 
 def study_text(cell: Cell) -> str:
-    data, threat_model, epsilon, steps = cell.values(
-        ("data", "threat_model", "epsilon", "attack_steps")
-    )
+    data, threat_model, epsilon, steps = cell.values(STUDY)
     attack = f"PGD-{steps} at ε={value_text('epsilon', epsilon)}"
     return f"{data} ({len(cell.domains)}-domain), {attack}, threat model {threat_model}"
 

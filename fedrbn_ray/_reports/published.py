@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fedrbn_ray._data.benchmarks import DOMAINS, benchmark_of
+from fedrbn_ray._data.listing import DIGITS
 from fedrbn_ray._reports.cells import AT_SETTING, Cell
 from fedrbn_ray._reports.labels import value_text
 from fedrbn_ray._settings.resolve import resolve
@@ -29,7 +30,7 @@ class Row(NamedTuple):
 
 def benchmark_for(cell: Cell) -> str:
     """The cell's own benchmark, or else the nearer one."""
-    digits = cell.classes == list("0123456789")
+    digits = tuple(cell.classes) == DIGITS
     return benchmark_of(cell.domains) or ("digits" if digits else "domainnet")
 
 

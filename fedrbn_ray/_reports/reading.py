@@ -50,8 +50,8 @@ class Run:
     def users(self) -> pd.DataFrame:
         return self._table(USERS, "test_bn", "user", "domain", "role", "ra", "sa")
 
-    def _table(self, name: str, *numbers: str) -> pd.DataFrame:
-        return _checked(read_csv(self.folder / name, appended=True), self.folder / name, *numbers)
+    def _table(self, name: str, *columns: str) -> pd.DataFrame:
+        return _checked(read_csv(self.folder / name, appended=True), self.folder / name, *columns)
 
 
 def _checked(table: pd.DataFrame, path: Path, *columns: str) -> pd.DataFrame:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from fedrbn_ray._errors import InputError
-from fedrbn_ray._files import write_atomically
+from fedrbn_ray._files import write_output
 from fedrbn_ray._reports import sweep_figures, trial_figures
 from fedrbn_ray._reports.cells import Results, varied
 from fedrbn_ray._reports.charts import Painter, Picture, paint
@@ -60,7 +59,7 @@ def write_report(results: Results) -> None:
         files |= picture_files(kind, pictures[kind])
     folder = results.runs[0].folder
     replace_files(folder / REPORT_FILES, [*TABLES, *FIGURES], [*WRITERS, "png", "pdf"], files)
-    _write(folder / REPORT, _html(results, tables, pictures).encode())
+    write_output(folder / REPORT, _html(results, tables, pictures).encode())
 
 
 def replace_files(
@@ -68,18 +67,11 @@ def replace_files(
 ) -> None:
     """A figure left by an earlier report, of other folders, would pass for one of this."""
     for name, content in files.items():
-        _write(folder / name, content)
+        write_output(folder / name, content)
     ours = re.compile(rf"({'|'.join(kinds)})(-\d+)?\.({'|'.join(suffixes)})")
     for path in folder.glob("*"):
         if ours.fullmatch(path.name) and path.name not in files:
             path.unlink(missing_ok=True)
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        write_atomically(path, content)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _html(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedrbn_ray._records import Trial
-from fedrbn_ray._reports.cells import AT_SETTING, STUDY, Cell, Spread, grouped, varied
+from fedrbn_ray._reports.cells import Cell, Spread, by_at_setting, varied
 from fedrbn_ray._reports.formats import Entry, Number, Table, score
 from fedrbn_ray._reports.labels import at_text, macs_text, threat_notes, value_text
 
@@ -64,7 +64,7 @@ def _best(cells: Sequence[Cell]) -> list[Cell]:
     """By validation, of rows that have the same task. More AT users would simply always win."""
     best: list[Cell] = []
     validated = (cell for cell in cells if cell.validation is not None)
-    for rivals in grouped(validated, lambda cell: (*cell.values(STUDY + AT_SETTING), cell.users)):
+    for rivals in by_at_setting(validated):
         scores = [cell.validation or 0 for cell in rivals]
         if min(scores) < max(scores):
             best += [cell for cell in rivals if cell.validation == max(scores)]

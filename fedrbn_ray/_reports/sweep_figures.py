@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, LogLocator, NullLocator
 
-from fedrbn_ray._reports.cells import Cell, grouped
+from fedrbn_ray._reports.cells import Cell, by_at_setting, grouped
 from fedrbn_ray._reports.charts import (
     MARKERS,
     SCORES,
     Chart,
-    by_at_setting,
     colours,
     domain_ticks,
     draw_spreads,

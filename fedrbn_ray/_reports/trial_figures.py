@@ -9,11 +9,10 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedrbn_ray._reports.cells import Cell, grouped, varied
+from fedrbn_ray._reports.cells import Cell, by_at_setting, grouped, varied
 from fedrbn_ray._reports.charts import (
     SCORES,
     Chart,
-    by_at_setting,
     colours,
     domain_ticks,
     draw_spreads,

@@ -44,8 +44,8 @@ class Plan:
 
 
 def local_node() -> Node:
-    # joblib heeds the affinity mask and the container's quota, as Slurm and Docker set them.
     memory = psutil.virtual_memory().total
+    # joblib heeds the affinity mask and the container's quota, as Slurm and Docker set them.
     cpus = min(joblib.cpu_count(), max(1, memory // _MEMORY_PER_CPU))
     return Node(cpus, torch.cuda.device_count() if torch.cuda.is_available() else 0, memory)
 
