@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from fedrbn_ray._settings.schema import Settings
 
 FORMAT_VERSION = 1
+# Settings that a stored run may lack, with the value that it ran under.
+LATER_SETTINGS = {"precision": "float32"}
 
 
 class Score(NamedTuple):
@@ -57,6 +59,7 @@ class RoundReport:
     train_seconds: float
     losses: dict[str, float]
     val: Score | None
+    epoch_seconds: float = 0
 
 
 class UserReport(NamedTuple):

@@ -64,10 +64,10 @@ def toy_data(sizes=(8, 12, 6, 10), at=(0, 2), held_out=5):
     return Dataset(np.concatenate(images), rng.integers(3, size=start), (), 3), users
 
 
-def toy_server(data=None, architecture=toy_net, clients=Client, **values):
+def toy_server(data=None, architecture=toy_net, clients=Client, fast=True, **values):
     dataset, users = data or toy_data()
     settings = make_settings(**{"batch_size": 4, "warmup_rounds": 1, "attack_steps": 2} | values)
-    return Server(Recipe(settings, architecture), users, clients(dataset))
+    return Server(Recipe(settings, architecture, fast=fast), users, clients(dataset))
 
 
 def run_rounds(server, rounds):

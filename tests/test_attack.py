@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 def attack_images(images, **values):
     recipe = Recipe.of(make_settings(image_size=8, **values), 10)
     f = recipe.network()
-    x = recipe.inputs(images, f.dtype)
+    x = recipe.inputs(images, f)
     y = torch.arange(len(x)) % 10
     return f, x, recipe.attack(CPU, "test", 0, 0)(f.fixed("adv"), x, y)
 

@@ -30,6 +30,12 @@ def test_the_forward_macs_of_the_small_model():
     assert forward_macs(f, 28) == convolutions + 576 * 128 + 128 * 10
 
 
+@pytest.mark.parametrize(("preset", "macs"), [("digits", 47_767_552), ("domainnet", 923_069_120)])
+def test_fast_paths_do_not_change_the_forward_macs(preset, macs):
+    recipe = Recipe.of(make_settings(preset=preset), 10)
+    assert forward_macs(recipe.network(), recipe.settings.image_size) == macs
+
+
 @pytest.mark.parametrize(
     ("benchmark", "pool", "images", "tolerance"),
     [("digits", 7430, 6400, {"abs": 0.1}), ("domainnet", 4864, 5760, {"rel": 0.005})],
@@ -96,7 +102,9 @@ def test_macs_agrees_with_the_flop_counter_on_a_real_round(values):
         wide = [nn.Conv2d(1, 64, 1), nn.BatchNorm2d(64), nn.Conv2d(64, 64, 3, padding=1)]
         return nn.Sequential(nn.Conv2d(3, 1, 1), *wide, nn.Flatten(), nn.Linear(4096, 3))
 
-    server = toy_server(toy_data(at=(0,)), architecture, attack_steps=7, image_size=8, **values)
+    server = toy_server(
+        toy_data(at=(0,)), architecture, fast=False, attack_steps=7, image_size=8, **values
+    )
     state = run_rounds(server, 1)
     with FlopCounterMode(display=False) as counter:
         server.run_round(state)

@@ -43,6 +43,15 @@ def test_the_largest_admitted_values_do_not_overflow():
     np.testing.assert_allclose(mean, values[0], rtol=1e-14)
 
 
+def test_long_tensors_with_small_and_large_parts_and_thousands_of_users():
+    values = np.random.default_rng(0).normal(size=(3, 300_000)).astype(np.float32)
+    values[1, 200_000] = 1e6
+    mean = mean_in_groups(values[0], values, [0.5, 0.25, 0.25], [[2, 0], [1]])
+    np.testing.assert_allclose(mean, [0.5, 0.25, 0.25] @ values.astype(float), 2**-23, 1e-10)
+    many = mean_in_groups(np.ones(2), [np.array([1, -0.5])] * 8192, [2**-13] * 8192, [range(8192)])
+    assert many.tolist() == [1, -0.5]
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -(2.0**21)])
 def test_a_value_that_cannot_be_summed_is_an_error(value):
     with pytest.raises(DivergedError, match="w is not finite"):

@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedrbn_ray._errors import DivergedError
-from fedrbn_ray._federation.client import Client, batch_sizes
+from fedrbn_ray._federation import batches
+from fedrbn_ray._federation.batches import batch_sizes
+from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.messages import Broadcast, EvalTask
 from fedrbn_ray._federation.propagation import propagate
 from fedrbn_ray._federation.recipe import Recipe
@@ -45,7 +47,7 @@ def test_a_local_epoch_is_plain_sgd():
     settings = make_settings(method="fatavg", batch_size=4, lr=0.3)
     server = Server(Recipe(settings, toy_net, shuffle=False), users, Client(dataset))
     initial = server.initial_state()
-    state, losses = server.run_round(initial)
+    state, (losses, _) = server.run_round(initial)
 
     net = toy_net()
     net.load_state_dict({k: torch.tensor(a) for k, a in initial.shared.items()}, strict=False)
@@ -114,8 +116,8 @@ def test_the_seed_changes_the_initial_weights_and_the_batches():
     first, second = (toy_server(seed=seed, method="fatavg", epsilon=0) for seed in (0, 1))
     state = first.initial_state()
     assert not same(state.shared, second.initial_state().shared)
-    assert first.run_round(state)[1] != second.run_round(state)[1]
-    assert first.run_round(state)[1] != first.run_round(replace(state, round=1))[1]
+    assert first.run_round(state)[1].losses != second.run_round(state)[1].losses
+    assert first.run_round(state)[1].losses != first.run_round(replace(state, round=1))[1].losses
 
 
 @pytest.mark.parametrize(("warmup", "first"), [(0, 2), (1, 2), (2, 3)])
@@ -123,7 +125,7 @@ def test_calibration_starts_after_the_warm_up_and_once_there_is_a_source(warmup,
     server = toy_server(warmup_rounds=warmup)
     state = server.initial_state()
     for round_ in (1, 2, 3):
-        state, losses = server.run_round(state)
+        state, (losses, _) = server.run_round(state)
         assert ("calibration" in losses) == (round_ >= first)
 
 
@@ -187,6 +189,15 @@ def test_a_lone_last_image_joins_the_batch_before():
     sizes = [batch_sizes(images, 32) for images in (1, 5, 32, 33, 34, 65)]
     assert sizes == [[1], [5], [32], [33], [32, 2], [32, 33]]
     assert run_rounds(toy_server(toy_data(sizes=(5, 9, 2))), 2).trained == {0, 1, 2}
+
+
+def test_a_share_that_is_fetched_in_parts_trains_as_a_whole_one(monkeypatch):
+    def trained():
+        return flat(run_rounds(toy_server(toy_data(sizes=(21, 17)), augment="flip-rotate"), 2))
+
+    whole = trained()
+    monkeypatch.setattr(batches, "_FETCH_BYTES", 2 * 4 * toy_data()[0].images[0].nbytes)
+    assert same(trained(), whole)
 
 
 def test_divergence_is_an_error_and_never_a_score():

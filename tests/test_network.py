@@ -1,6 +1,7 @@
 """Dual BN, conversion and folding, against PyTorch's own BatchNorm."""
 
 import copy
+from types import MethodType
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from fedrbn_ray._errors import InputError
-from fedrbn_ray._models.folding import folded_layers
+from fedrbn_ray._models.digit_net import digit_net
 from fedrbn_ray._models.network import Network
 from fedrbn_ray._models.small import small
 
@@ -30,7 +31,17 @@ def hooked():
     return around(nn.BatchNorm2d(4), conv=conv)
 
 
+def replaced_forward():
+    conv = nn.Conv2d(3, 4, 3)
+    conv.forward = MethodType(lambda self, x: nn.Conv2d.forward(self, x).square(), conv)
+    return around(nn.BatchNorm2d(4), conv=conv)
+
+
 ARCHITECTURES = {
+    "digit-net": lambda: digit_net(10, 32),
+    "nested": lambda: around(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()), nn.MaxPool2d(3, 2, 1)),
+    "replaced forward": replaced_forward,
+    "same": lambda: around(nn.BatchNorm2d(4), conv=nn.Conv2d(3, 4, (3, 5), padding="same")),
     "small": lambda: small(10, 32),
     "resnet18": lambda: torchvision.models.resnet18(num_classes=3),
     "subclass": lambda: around(FusedActivation(4)),
@@ -107,11 +118,6 @@ def test_frozen_mode_keeps_dropout_and_moves_no_statistic():
     assert not f(x, "adv", "frozen").all()
     assert f(x, "adv", "eval").all()
     assert same(f.read(f.tensors()), before)
-
-
-def test_the_small_model_is_folded():
-    module = small(10, 28)
-    assert len(folded_layers(module)) == len(module) - 3
 
 
 def test_the_small_model_takes_any_size_from_8():

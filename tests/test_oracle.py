@@ -46,7 +46,11 @@ def oracle_data(oracle):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_matches_the_released_code(oracle, case, record_property):
+@pytest.mark.parametrize("paths", ["plain", "chosen", "every_fast_path"])
+def test_matches_the_released_code(oracle, case, paths, request, record_property):
+    if paths == "every_fast_path":
+        request.getfixturevalue(paths)
+
     def architecture():
         net = toy_net()
         initial = {name: torch.tensor(a) for name, a in under(oracle, "initial/").items()}
@@ -57,7 +61,9 @@ def test_matches_the_released_code(oracle, case, record_property):
     settings = make_settings(
         lr=0.05, batch_size=6, warmup_rounds=1, normalize="none", **CASES[case]
     )
-    recipe = Recipe(settings, architecture, shuffle=False, random_start=False)
+    recipe = Recipe(
+        settings, architecture, shuffle=False, random_start=False, fast=paths != "plain"
+    )
     client = Client(dataset)
     state = run_rounds(Server(recipe, users, client), 4)
 

@@ -94,4 +94,4 @@ def test_alexnet_learns_from_photos(photos):
     server = Server(Recipe.of(settings, 3), make_users(dataset.domains, settings), Client(dataset))
     state, first = server.run_round(server.initial_state())
     _, second = server.run_round(state)
-    assert second["clean"] < first["clean"] / 2
+    assert second.losses["clean"] < first.losses["clean"] / 2

@@ -6,7 +6,7 @@ from support import flat, load_dataset, run_rounds
 from fedrbn_ray._data.loading import list_data
 from fedrbn_ray._data.users import make_users
 from fedrbn_ray._errors import InputError
-from fedrbn_ray._federation.balance import balance, longest
+from fedrbn_ray._federation.balance import longest, portions
 from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
@@ -127,8 +127,20 @@ def test_fedrob_is_left_out_for_large_images_unless_it_is_all_that_is_asked():
 
 def test_work_is_balanced_by_cost():
     costs = [6, 6, 20, 6, 3, 20, 6, 6, 3]
-    assert sorted(index for group in balance(costs, 3) for index in group) == list(range(9))
     assert (longest(costs, 2), longest(costs, 3), longest(costs, 20)) == (38, 26, 20)
+
+
+@pytest.mark.parametrize("speeds", [[1], [1, 1], [1, 0.7], [1, 1, 1, 1, 0.6]])
+def test_few_portions_let_unequal_actors_finish_together(speeds):
+    costs = [20, 6, 6, 6, 6] * 100
+    dealt = portions(costs, len(speeds))
+    assert sorted(index for portion in dealt for index in portion) == list(range(500))
+    assert len(dealt) <= 12 * len(speeds)
+    clocks = [0] * len(speeds)
+    for portion in dealt:
+        free = clocks.index(min(clocks))
+        clocks[free] += sum(costs[index] for index in portion) / speeds[free]
+    assert max(clocks) < 1.01 * sum(costs) / sum(speeds)
 
 
 @pytest.mark.parametrize("cpus", [1, 2, 4, 8, 12, 16, 24])

@@ -82,6 +82,11 @@ def test_the_sweeps_files(sweep):
 
     assert rounds.groupby("trial")["round"].agg(list).tolist() == [[1, 2, 3]] * 6
     assert (rounds["train_seconds"] > 0).all() and rounds["clean_loss"].notna().all()
+    assert (
+        rounds["epoch_seconds"]
+        .between(0, manifest(out)["hardware"]["actors"] * rounds["train_seconds"], "right")
+        .all()
+    )
     assert rounds["val_ra"].notna().equals(rounds["round"] > 1)
     own = users[users["trial"] == first["trial"]]
     assert own["user"].tolist() == list(range(8))
@@ -205,11 +210,12 @@ def test_the_sweep_runs_on_four_domain_digits(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_cuda_is_used_and_the_actors_do_not_change_the_result(digits, tmp_path):
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bf16"])
+def test_cuda_is_used_and_the_actors_do_not_change_the_result(digits, tmp_path, precision):
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     for actors in "12":
         flags = ["--data", digits, *TINY, "--actors", actors, "--out", tmp_path / actors]
-        succeed(command("train", *flags), CUDA_VISIBLE_DEVICES=devices)
+        succeed(command("train", *flags, "--precision", precision), CUDA_VISIBLE_DEVICES=devices)
         (trial,) = manifest(tmp_path / actors)["trials"].values()
         assert {actor["device"] for actor in trial["actors"]} == {"cuda"}
     assert same(*(load_file(tmp_path / actors / "last.safetensors") for actors in "12"))

@@ -81,10 +81,15 @@ def test_a_stored_format_1_run_opens_alone_and_beside_a_new_one(tmp_path):
     """The folder is a real run's, less its weights. Never write it again: migrate it."""
     old = shutil.copytree(ROOT / "tests/format_1", tmp_path / "old")
     assert load_results(old)["ra"].tolist() == [100, 100, 93.75, 100]
+    assert set(load_results(old)["precision"]) == {"float32"}
     assert "fedrbn 1 adv 1 4/4 93.8 97.9 96.4 63.19e6 66.58e6" in printed(old)
     new = Dictated(tmp_path / "new", "method: fatbn").finish_all()
     results = gather([old, new])
     assert len({frozenset(cell.settings) for cell in results.cells}) == 1
+    assert {cell.settings["precision"] for cell in results.cells} == {"float32"}
+    for name in ("results.csv", "rounds.csv", "users.csv"):
+        before, now = ((run / name).read_text().splitlines()[0] for run in (old, new))
+        assert now.startswith(before)
     write_report(results)
     assert {"alpha.png", "learning.png", "domains.csv"} <= {p.name for p in old.glob("report/*")}
 

@@ -24,7 +24,7 @@ def forward_macs(f: Network, image_size: int) -> int:
     """F: the MACs of one image's convolutions and matrix products."""
     image = torch.zeros(1, 3, image_size, image_size, dtype=f.dtype, device=f.device)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        f(image, "clean", "eval")
+        f.plain("clean")(image)  # A fast path may multiply less, or unseen by the counter.
     return int(counter.get_total_flops()) // 2
 
 

@@ -51,6 +51,7 @@ class Update:
     local: dict[int, Arrays]
     kept: dict[int, Arrays]
     losses: dict[int, dict[str, float]]
+    epoch_seconds: float
 
 
 class Clients(Protocol):

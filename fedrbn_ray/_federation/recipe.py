@@ -29,6 +29,7 @@ class Recipe:
     architecture: Callable[[], nn.Module]
     shuffle: bool = True
     random_start: bool = True
+    fast: bool = True
     # Survives pickling, so that a client can tell whether the network that it holds still fits.
     id: uuid.UUID = field(default_factory=uuid.uuid4, init=False)
 
@@ -45,20 +46,22 @@ class Recipe:
         """The network before training."""
         torch.manual_seed(stream_seed(self.settings.seed, "initial weights"))
         normalize = _normalize if self._normalizes("pixel") else None
-        return Network(self.architecture(), self.method.dual_bn, normalize, device)
+        return Network(self.architecture(), self.method.dual_bn, normalize, device, self.fast)
 
-    def inputs(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+    def inputs(self, images: Tensor, f: Network) -> Tensor:
         """What the network and the attack see: pixels in [0, 1], unless the threat model is
         `released`, which normalises before the attack."""
-        x = images.to(dtype) / 255 if images.dtype == torch.uint8 else images.to(dtype)
+        x = images.to(f.dtype, memory_format=f.layout)
+        if images.dtype == torch.uint8:
+            x /= 255
         return _normalize(x) if self._normalizes("released") else x
 
     def _normalizes(self, threat_model: str) -> bool:
         return self.settings.normalize == "half" and self.settings.threat_model == threat_model
 
-    def augmentation(self, user: int, round_: int) -> Callable[[Tensor], Tensor]:
+    def augmentation(self, user: int, round_: int) -> Callable[[Tensor], Tensor] | None:
         if self.settings.augment == "none":
-            return lambda images: images
+            return None
         return partial(flip_and_rotate, rng=stream(self.settings.seed, "augment", user, round_))
 
     def attack(self, device: torch.device, purpose: str, user: int, round_: int) -> PGD:

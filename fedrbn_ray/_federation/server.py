@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fedrbn_ray._data.users import User
 from fedrbn_ray._federation.cost import passes
@@ -12,7 +12,7 @@ from fedrbn_ray._federation.exact_sum import weighted_mean
 from fedrbn_ray._federation.messages import Broadcast, Clients, EvalTask, TrainTask
 from fedrbn_ray._federation.propagation import mixing_weights, propagate
 from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._models.dual_bn import Statistics
+from fedrbn_ray._models.dual_bn import Statistics, bn_layers
 from fedrbn_ray._models.network import Arrays
 from fedrbn_ray._random import stream
 from fedrbn_ray._records import Alpha, Score
@@ -30,6 +30,11 @@ class State:
     trained: frozenset[int]
 
 
+class Trained(NamedTuple):
+    losses: dict[str, float]  # Each loss's mean over the users who have it.
+    epoch_seconds: float  # Summed over the users.
+
+
 class Server:
     def __init__(
         self, recipe: Recipe, users: Sequence[User], clients: Clients, forward: int = 1
@@ -40,14 +45,14 @@ class Server:
         self._settings = recipe.settings
         self._method = recipe.method
         self._clients = clients
-        self._initial = recipe.network()
+        self._bn_layers = list(bn_layers(recipe.architecture()))
         self._forward = forward
         self._temperature = (
             self._settings.temperature if self._settings.weights == "cosine" else None
         )
 
     def initial_state(self) -> State:
-        f = self._initial
+        f = self.recipe.network()
         tensors = f.tensors()
         own = {name for name, tensor in tensors.items() if not tensor.is_floating_point()}
         if self._method.local_bn:
@@ -56,8 +61,7 @@ class Server:
         local = f.read(name for name in tensors if name in own)
         return State(0, shared, {user.id: local for user in self.users}, {}, frozenset())
 
-    def run_round(self, state: State) -> tuple[State, dict[str, float]]:
-        """The next state, and each loss's mean over the users who have it."""
+    def run_round(self, state: State) -> tuple[State, Trained]:
         round_ = state.round + 1
         users = self._sample(round_)
         calibrate = round_ > self._settings.warmup_rounds and bool(self.sources(state))
@@ -81,8 +85,9 @@ class Server:
         kept = state.kept | {k: own for update in updates for k, own in update.kept.items()}
         state = State(round_, shared, local, kept, state.trained | {user.id for user in users})
         losses = [loss for update in updates for loss in update.losses.values()]
+        seconds = sum(update.epoch_seconds for update in updates)
         # Once here serves both the evaluation and the round that come next.
-        return self._propagate(state, self._temperature), _mean_losses(losses)
+        return self._propagate(state, self._temperature), Trained(_mean_losses(losses), seconds)
 
     def evaluate(
         self, state: State, split: Literal["val", "test"], test_bn: str = "adv"
@@ -106,7 +111,7 @@ class Server:
         if not targets:
             return None
         states = list(targets.values()), list(sources.values())
-        weights = mixing_weights(*states, self._initial.bn_layers, self._temperature)
+        weights = mixing_weights(*states, self._bn_layers, self._temperature)
         return Alpha(list(targets), list(sources), weights.tolist())
 
     def _sample(self, round_: int) -> list[User]:
@@ -126,7 +131,7 @@ class Server:
         if not targets:
             return state
         states = list(targets.values()), list(sources.values())
-        received = propagate(*states, self._initial.bn_layers, temperature)
+        received = propagate(*states, self._bn_layers, temperature)
         return replace(state, local=state.local | dict(zip(targets, received, strict=True)))
 
 

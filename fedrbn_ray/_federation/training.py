@@ -27,7 +27,7 @@ class Training:
 
     def step(self) -> RoundReport:
         start = time.perf_counter()
-        self.last, losses = self._server.run_round(self.last)
+        self.last, trained = self._server.run_round(self.last)
         seconds = time.perf_counter() - start
 
         every, val = self._settings.eval_every, None
@@ -38,7 +38,7 @@ class Training:
             val = _mean(self._server.evaluate(self.last, "val"))
             if self._chosen_val is None or fmean(val) > fmean(self._chosen_val):
                 self.chosen, self._chosen_val = model, val
-        return RoundReport(self.last.round, seconds, losses, val)
+        return RoundReport(self.last.round, seconds, trained.losses, val, trained.epoch_seconds)
 
     def test(self, test_bns: Sequence[str | None]) -> FinalReport:
         """Tests the chosen round with each BN. None is that of a method without dual BN."""

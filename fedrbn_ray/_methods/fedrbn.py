@@ -2,7 +2,6 @@
 
 import torch
 from torch.nn.functional import cross_entropy
-from torch.nn.utils import clip_grad_norm_
 
 from fedrbn_ray._methods.base import Losses, Method, Passes, Step
 
@@ -24,7 +23,7 @@ class FedRBN(Method):
             clean = cross_entropy(f(x, "clean", "train"), y)
         calibration = cross_entropy(f(x, "adv", "frozen"), y)
         (lambda_ * calibration).backward()
-        clip_grad_norm_(f.parameters, self.settings.clip_norm)
+        f.clip_gradient(self.settings.clip_norm)
         if lambda_ < 1:
             ((1 - lambda_) * clean).backward()
         return {"clean": clean, "calibration": calibration}

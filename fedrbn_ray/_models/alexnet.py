@@ -25,7 +25,7 @@ class _AdaptiveAveragePool(nn.Module):
 def alexnet(num_classes: int, image_size: int) -> nn.Module:
     if image_size < 63:
         raise InputError(f"image_size is {image_size}, but alexnet needs 63 or more")
-    return nn.Sequential(
+    network = nn.Sequential(
         OrderedDict(
             conv1=nn.Conv2d(3, 64, 11, stride=4, padding=2),
             bn1=nn.BatchNorm2d(64),
@@ -56,3 +56,5 @@ def alexnet(num_classes: int, image_size: int) -> nn.Module:
             fc3=nn.Linear(4096, num_classes),
         )
     )
+    # Pooling and BN are vectorised over the channels.
+    return network.to(memory_format=torch.channels_last)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+import torch
 from torch import nn
 
 from fedrbn_ray._errors import InputError
@@ -12,7 +13,7 @@ def digit_net(num_classes: int, image_size: int) -> nn.Module:
         # The first linear layer grows with the image, and has 151 million weights at 96.
         raise InputError(f"image_size is {image_size}, but digit-net takes 4 to 96")
     side = image_size // 4
-    return nn.Sequential(
+    network = nn.Sequential(
         OrderedDict(
             conv1=nn.Conv2d(3, 64, 5, padding=2),
             bn1=nn.BatchNorm2d(64),
@@ -35,3 +36,5 @@ def digit_net(num_classes: int, image_size: int) -> nn.Module:
             fc3=nn.Linear(512, num_classes),
         )
     )
+    # Pooling and BN are vectorised over the channels.
+    return network.to(memory_format=torch.channels_last)

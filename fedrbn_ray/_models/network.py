@@ -1,6 +1,7 @@
 """The paper's f(x; BN): any module with BatchNorm, run with the statistics that a caller names."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, Literal
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._fast.gradient import Gradient
+from fedrbn_ray._fast.layers import Layer, fixed_layers, training_layers
 from fedrbn_ray._models.dual_bn import DualBN, Statistics, bn_layers
-from fedrbn_ray._models.folding import Layer, folded_layers
 
 # State travels as NumPy arrays, which leave Ray's object store without a copy.
 Arrays = dict[str, NDArray[Any]]
@@ -29,7 +31,9 @@ class Network:
         dual_bn: bool,
         normalize: Layer | None = None,
         device: torch.device | str = "cpu",
+        fast: bool = True,
     ) -> None:
+        """Without `fast`, the module runs as it is. That is what the fast paths are tested on."""
         # A lazy BN is no BatchNorm yet, and would silently stay single.
         if any(map(is_lazy, chain(module.parameters(), module.buffers()))):
             raise InputError("the model has lazy layers; call it once before returning it")
@@ -39,26 +43,64 @@ class Network:
         self._selected: tuple[Statistics, Mode] | None = None
         self.device = torch.device(device)
         self.dtype = next(module.parameters()).dtype
-        self.module = module.to(self.device, self.dtype)
-        self.parameters = [p for p in module.parameters() if p.requires_grad]
+        self._module = module.to(self.device, self.dtype)
+        self._gradient = Gradient([p for p in module.parameters() if p.requires_grad])
         self.bn_layers = list(layers)
+
+        self._bf16, self._fast = False, fast
+        self._layers = training_layers(module, self._gradient)
         # Images are laid out as the kernels are, which spares a copy in every pass.
         kernels = [p for p in module.parameters() if p.dim() == 4]
         channels_last = not all(kernel.is_contiguous() for kernel in kernels)
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
 
     def __call__(self, x: Tensor, bn: Statistics, mode: Mode) -> Tensor:
-        return self._run([self.module], bn, mode, x)
+        return self._run(self._layers if self._cpu_kernels else [self._module], bn, mode, x)
 
     def fixed(self, bn: Statistics) -> Layer:
         """f(·; bn) in evaluation mode, to attack and predict with until the state next changes."""
         self._select(bn, "eval")
-        return partial(self._run, folded_layers(self.module), bn, "eval")
+        if not self._fast:
+            return self.plain(bn)
+        return partial(self._run, fixed_layers(self._module, self._cpu_kernels), bn, "eval")
+
+    def plain(self, bn: Statistics) -> Layer:
+        """The same without any fast path."""
+        return partial(self._run, [self._module], bn, "eval")
+
+    def use_precision(self, precision: str) -> None:
+        self._bf16 = precision == "bf16"
+        # cuDNN would use TF32 unasked. The switches are the whole process's.
+        torch.backends.cudnn.allow_tf32 = precision == "tf32"
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+
+    def clip_gradient(self, limit: float) -> None:
+        """Limits the L2 norm, over all parameters, of the gradient so far."""
+        self._gradient.clip(limit)
+
+    def descend(self, lr: float) -> None:
+        """One step of plain SGD, which uses the gradient up."""
+        self._gradient.descend(lr)
+
+    @property
+    def module(self) -> nn.Module:
+        """Whoever asks may read or write `.grad`, so from here to the next `load` it is whole."""
+        self._gradient.stop_factoring()
+        return self._module
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [p for p in self.module.parameters() if p.requires_grad]
+
+    @property
+    def _cpu_kernels(self) -> bool:
+        """cuDNN has its own DFT, and bf16 has too few bits for ours."""
+        return self._fast and self.device.type == "cpu" and not self._bf16
 
     def _select(self, bn: Statistics, mode: Mode) -> None:
         if self._selected != (bn, mode):
             self._selected = (bn, mode)
-            self.module.train(mode != "eval")
+            self._module.train(mode != "eval")
             for layer in self._dual_bns:
                 layer.use(bn, update=mode == "train")
 
@@ -66,13 +108,16 @@ class Network:
         self._select(bn, mode)
         if self._normalize:
             x = self._normalize(x)
-        for layer in layers:
-            x = layer(x)
-        return x
+        # Images, the attack's steps, weights and losses all keep their own type.
+        with torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext():
+            for layer in layers:
+                x = layer(x)
+        return x.to(self.dtype)
 
     def tensors(self) -> dict[str, Tensor]:
-        """All of the network's state, with tied tensors once."""
-        return dict(chain(self.module.named_parameters(), self.module.named_buffers()))
+        """All of the network's state, with tied tensors once, and without gradients."""
+        state = chain(self._module.named_parameters(), self._module.named_buffers())
+        return {name: tensor.detach() for name, tensor in state}
 
     def bn_tensors(self) -> set[str]:
         """The names of everything in a BN layer, scale and shift included."""
@@ -81,11 +126,11 @@ class Network:
 
     def read(self, names: Iterable[str]) -> Arrays:
         tensors = self.tensors()
-        return {name: tensors[name].detach().cpu().numpy().copy() for name in names}
+        return {name: tensors[name].cpu().numpy().copy() for name in names}
 
-    @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Replaces all of the state, so that nothing passes from one user to the next."""
+        self._gradient.reset()
         for name, tensor in self.tensors().items():
             tensor.copy_(state[name])
 

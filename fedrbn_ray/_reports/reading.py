@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from fedrbn_ray._errors import InputError
-from fedrbn_ray._records import FORMAT_VERSION
+from fedrbn_ray._records import FORMAT_VERSION, LATER_SETTINGS
 from fedrbn_ray._reports.run_folder import MANIFEST, RESULTS, ROUNDS, USERS
 
 # A domain or a folder may be called `007` or `NA`.
@@ -71,10 +72,18 @@ def read_run(folder: Path) -> Run:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if (found := manifest["format_version"]) > FORMAT_VERSION:
             raise InputError(f"{folder} has format {found}, which needs a newer fedrbn-ray")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        for trial in manifest["trials"].values():
+            for holder in (trial, *trial["points"]):
+                holder["settings"] |= _lacking(holder["settings"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder / MANIFEST} is not the manifest of a run: {error}") from None
     scores = ("test_bn", "ra", "sa", "val_ra", "val_sa", "macs", "paper_macs", "notes")
-    return Run(folder, manifest, _checked(read_csv(folder / RESULTS), folder / RESULTS, *scores))
+    results = _checked(read_csv(folder / RESULTS), folder / RESULTS, *scores)
+    return Run(folder, manifest, results.assign(**_lacking(results.columns)))
+
+
+def _lacking(names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in LATER_SETTINGS.items() if name not in names}
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:

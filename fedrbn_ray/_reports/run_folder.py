@@ -12,6 +12,7 @@ from fedrbn_ray._errors import InputError
 from fedrbn_ray._files import write_atomically
 from fedrbn_ray._records import (
     FORMAT_VERSION,
+    LATER_SETTINGS,
     Alpha,
     FinalReport,
     Placement,
@@ -48,15 +49,16 @@ _COLUMNS = {
                 *_KEY,
                 *("ra", "sa", "val_ra", "val_sa", "macs", "paper_macs"),
                 *("users", "at_users", "tested_round"),
-                *Settings.names(),
+                *(name for name in Settings.names() if name not in LATER_SETTINGS),
                 "notes",
+                *LATER_SETTINGS,  # Last, so that the older columns keep their places.
             ]
         )
     ),
     ROUNDS: [
         *_KEY,
         *("round", "train_seconds", "clean_loss", "adv_loss", "calibration_loss"),
-        *("val_ra", "val_sa"),
+        *("val_ra", "val_sa", "epoch_seconds"),
     ],
     USERS: [*_KEY, "test_bn", *UserReport._fields],
 }
@@ -143,6 +145,7 @@ class RunFolder:
 
     def on_round(self, trial: Trial, report: RoundReport) -> None:
         row = _key(trial) | {"round": report.round, "train_seconds": round(report.train_seconds, 4)}
+        row["epoch_seconds"] = round(report.epoch_seconds, 4)
         losses = {f"{name}_loss": loss for name, loss in report.losses.items()}
         self._append(ROUNDS, [row | losses | _val(report)])
 
@@ -150,6 +153,8 @@ class RunFolder:
         notes = list(report.notes)
         if any(actor.gpus and actor.device == "cpu" for actor in actors):
             notes.append("the actors held GPUs that CUDA could not use, and ran on the CPU")
+        if trial.settings.precision == "tf32" and any(actor.device == "cpu" for actor in actors):
+            notes.append("TF32 needs CUDA, so training was in float32")
         for bn, tested in report.tests.items():
             self._append(USERS, [_key(trial) | {"test_bn": bn} | u._asdict() for u in tested.users])
         if report.alpha:

@@ -2,7 +2,10 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -10,10 +13,11 @@ import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fedrbn_ray._data.dataset import Dataset
-from fedrbn_ray._federation.balance import balance
-from fedrbn_ray._federation.client import Client
+from fedrbn_ray._federation.balance import portions
+from fedrbn_ray._federation.client import Client, Shift
 from fedrbn_ray._federation.messages import Broadcast, EvalTask, TrainTask, Update
 from fedrbn_ray._records import Placement, Score
+from fedrbn_ray._runtime.allocator import keep_freed_memory
 from fedrbn_ray._runtime.sizing import Plan
 
 
@@ -23,14 +27,26 @@ def _choose_device() -> torch.device:
         return torch.device("cpu")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda")
 
 
 class ClientActor(Client):
     def __init__(self, dataset: Dataset, threads: int) -> None:
         torch.set_num_threads(threads)
+        keep_freed_memory()
         super().__init__(dataset, _choose_device())
+        self._shift: tuple[Hashable, Shift] | None = None
+
+    def work(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> None:
+        key = broadcast.recipe.id, broadcast.round
+        if self._shift is None or self._shift[0] != key:  # A failed trial leaves its shift open.
+            self._shift = key, self.begin(broadcast)
+        self._shift[1].train(tasks)
+
+    def end_shift(self) -> Update:
+        assert self._shift is not None
+        (_, shift), self._shift = self._shift, None
+        return shift.update()
 
     def placement(self) -> Placement:
         context = ray.get_runtime_context()
@@ -76,11 +92,17 @@ class ActorPool:
         return placements
 
     def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]:
-        return [update for updates in self._deal("train", broadcast, tasks) for update in updates]
+        # An actor hands in its sum as soon as no work is left, while the others still train.
+        updates = [actor.end_shift.remote() for actor, _ in self._deal("work", broadcast, tasks)]
+        # A user's arrays are views, and would keep all of an update in the object store.
+        return [
+            replace(update, local=deepcopy(update.local), kept=deepcopy(update.kept))
+            for update in ray.get(updates)
+        ]
 
     def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
-        answers = self._deal("evaluate", broadcast, tasks)
-        return {user: score for scores in answers for user, score in scores.items()}
+        done = self._deal("evaluate", broadcast, tasks)
+        return {k: score for _, answers in done for part in answers for k, score in part.items()}
 
     def close(self) -> None:
         for actor in self._actors:
@@ -88,13 +110,23 @@ class ActorPool:
 
     def _deal(
         self, call: str, broadcast: Broadcast, tasks: Sequence[TrainTask] | Sequence[EvalTask]
-    ) -> list[Any]:
+    ) -> Iterator[tuple[Any, list[Any]]]:
+        """Yields each actor that took part, with its answers, once nothing is left for it."""
         stored = ray.put(broadcast)  # Once, however many actors read it.
-        groups = balance([task.cost for task in tasks], len(self._actors))
-        return ray.get(
-            [
-                getattr(actor, call).remote(stored, [tasks[index] for index in group])
-                for actor, group in zip(self._actors, groups, strict=True)
-                if group
-            ]
-        )
+        queue = deque(portions([task.cost for task in tasks], len(self._actors)))
+        running: dict[ray.ObjectRef[Any], tuple[Any, list[Any]]] = {}
+
+        def give(actor: Any, answers: list[Any]) -> None:
+            portion = [tasks[index] for index in queue.popleft()]
+            running[getattr(actor, call).remote(stored, portion)] = actor, answers
+
+        for actor in self._actors[: len(queue)]:
+            give(actor, [])
+        while running:
+            (done,), _ = ray.wait(list(running))
+            actor, answers = running.pop(done)
+            answers.append(ray.get(done))
+            if queue:
+                give(actor, answers)
+            else:
+                yield actor, answers

@@ -15,6 +15,7 @@ from fedrbn_ray._federation.server import Server
 from fedrbn_ray._federation.training import Training
 from fedrbn_ray._federation.weights_file import save_state
 from fedrbn_ray._runtime.actors import ActorPool
+from fedrbn_ray._runtime.allocator import keep_freed_memory
 from fedrbn_ray._runtime.sizing import Plan
 from fedrbn_ray._settings.schema import Settings
 
@@ -31,6 +32,7 @@ class SweepContext:
 class Driver(tune.Trainable):
     def setup(self, config: dict[str, Any], context: SweepContext) -> None:  # type: ignore[override]
         torch.set_num_threads(1)  # The same bits in propagation on every machine.
+        keep_freed_memory()
         self._context = context
         self._pool = ActorPool(context.plan, context.dataset)
         self._placements = self._pool.placements()

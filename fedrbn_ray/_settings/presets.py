@@ -17,6 +17,7 @@ _FEDRBN: dict[str, Any] = {
     "at_ratio": 0.2,
     "at_domains": "all",
     "batch_size": 32,
+    "precision": "float32",
     "seed": 0,
     "epsilon": "8/255",
     "attack_steps": 7,

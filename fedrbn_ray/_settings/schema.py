@@ -84,6 +84,9 @@ class Settings(_Schema):
     rounds: Whole = _setting("training", "rounds of one local epoch each", ge=1)
     batch_size: Whole = _setting("training", "images in a mini-batch", ge=2)
     lr: Real = _setting("training", "SGD learning rate", gt=0)
+    precision: Annotated[str, one_of("precision", ("float32", "tf32", "bf16"))] = _setting(
+        "training", "of training, not of evaluation: float32, tf32 (CUDA only) or bf16"
+    )
     eval_every: Whole = _setting(
         "training", "rounds between validations; 0 tests the last round unvalidated", ge=0
     )
