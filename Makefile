@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint install
+.PHONY: sweep test lint benchmark install
 
 sweep: install
 	$(BIN)/python -m fedrbn_ray.tune --space lambda $(ARGS)
@@ -14,10 +14,19 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+benchmark: install .venv-flower/installed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
 install: .venv/installed
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@
+
+# Flower pins another Ray. Its PyTorch is the same as ours, so that the comparison is fair.
+.venv-flower/installed: .venv/installed
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install 'flwr[simulation]==1.42.*' "$$($(BIN)/pip freeze | grep '^torch==')"
 	touch $@

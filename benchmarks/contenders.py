@@ -1,0 +1,97 @@
+"""Running one job in the product, in the serial loop and in Flower."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+import torch
+
+from benchmarks.measure import measure
+from fedrbn_ray._data.loading import list_data, load_images
+from fedrbn_ray._data.users import make_users
+from fedrbn_ray._settings.resolve import resolve
+from fedrbn_ray._settings.spaces import load_space
+
+# A network namespace with loopback and nothing else.
+_OFFLINE = [
+    *("unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])),
+    *("sh", "-c", 'ip link set lo up && exec "$@"', "sh", "env"),
+    *("FLWR_TELEMETRY_ENABLED=0", "FLWR_DISABLE_UPDATE_CHECK=1", "RAY_USAGE_STATS_ENABLED=0"),
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0",
+]
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: dict[str, Any]
+    space: str | None = None
+
+    def export(self, path: Path) -> Path:
+        """The product's own trials and users' shares, for the baselines."""
+        _, points = resolve(self.settings, space=load_space(self.space) if self.space else None)
+        dataset = load_images(list_data(points[0].data), points[0].image_size)
+        users = [
+            [user.at]
+            + [
+                (torch.tensor(dataset.images[rows]), torch.tensor(dataset.labels[rows]))
+                for rows in (user.train, user.val, user.test)
+            ]
+            for user in make_users(dataset.domains, points[0])
+        ]
+        torch.save({"trials": [point.model_dump() for point in points], "users": users}, path)
+        return path
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float  # Of the whole command.
+    peak_bytes: int
+    round_seconds: float  # The mean without the first round, which has no calibration.
+    scores: list[list[float]] = field(default_factory=list)  # Each trial's RA and SA.
+    orchestration: float | None = None  # The share of a round that is no local epoch.
+    macs: int | None = None
+
+
+def product(job: Job, folder: Path, **launch: object) -> Outcome:
+    command = ["tune", "--space", job.space] if job.space else ["train"]
+    values = job.settings | launch | {"out": folder / "run"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+    measured = measure([sys.executable, "-m", "fedrbn_ray", *command, *flags], folder / "log")
+    results, rounds = (pd.read_csv(folder / "run" / f"{n}.csv") for n in ("results", "rounds"))
+    actors = json.loads((folder / "run/manifest.json").read_text())["hardware"]["actors"]
+    timed = rounds[rounds["round"] > 1]
+    seconds = float(timed["train_seconds"].mean())
+    orchestration = 1 - float(timed["epoch_seconds"].mean()) / actors / seconds
+    scores = results[["ra", "sa"]].to_numpy().tolist()
+    return Outcome(*measured, seconds, scores, orchestration, int(results["macs"][0]))
+
+
+def serial(job: Job, folder: Path) -> Outcome:
+    return _baseline([sys.executable, "-m", "benchmarks.baselines.serial"], job, folder)
+
+
+def flower(job: Job, folder: Path, python: Path, actors: int) -> Outcome:
+    return _baseline([*_OFFLINE, python, "-m", "benchmarks.baselines.flower"], job, folder, actors)
+
+
+def why_not_flower(python: Path) -> str | None:
+    if not python.exists():
+        return f"there is no {python}; `make benchmark` installs it"
+    try:
+        subprocess.run([*_OFFLINE, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return "it needs `unshare --net` and `ip`, to keep its Ray off the network"
+    return None
+
+
+def _baseline(command: list[Any], job: Job, folder: Path, *more: object) -> Outcome:
+    files = job.export(folder / "job.pt"), folder / "outcome.json"
+    measured = measure([*command, *files, *more], folder / "log")
+    outcome = json.loads(files[1].read_text())
+    return Outcome(*measured, fmean(outcome["round_seconds"][1:]), outcome.get("scores", []))
