@@ -28,5 +28,5 @@ install: .venv/installed
 # Flower pins another Ray. Its PyTorch is the same as ours, so that the comparison is fair.
 .venv-flower/installed: .venv/installed
 	$(PYTHON) -m venv .venv-flower
-	.venv-flower/bin/pip install 'flwr[simulation]==1.42.*' "$$($(BIN)/pip freeze | grep '^torch==')"
+	.venv-flower/bin/pip install 'flwr[simulation]==1.42.*' "$$($(BIN)/pip freeze | grep -o '^torch==[0-9.]*')"
 	touch $@

@@ -56,6 +56,7 @@ class Outcome:
     scores: list[list[float]] = field(default_factory=list)  # Each trial's RA and SA.
     orchestration: float | None = None  # The share of a round that is no local epoch.
     macs: int | None = None
+    norms: dict[str, float] = field(default_factory=dict)  # Of a baseline's last shared weights.
 
 
 def product(job: Job, folder: Path, **launch: object) -> Outcome:
@@ -72,8 +73,8 @@ def product(job: Job, folder: Path, **launch: object) -> Outcome:
     return Outcome(*measured, seconds, scores, orchestration, int(results["macs"][0]))
 
 
-def serial(job: Job, folder: Path) -> Outcome:
-    return _baseline([sys.executable, "-m", "benchmarks.baselines.serial"], job, folder)
+def serial(job: Job, folder: Path, threads: int) -> Outcome:
+    return _baseline([sys.executable, "-m", "benchmarks.baselines.serial"], job, folder, threads)
 
 
 def flower(job: Job, folder: Path, python: Path, actors: int) -> Outcome:
@@ -94,4 +95,4 @@ def _baseline(command: list[Any], job: Job, folder: Path, *more: object) -> Outc
     files = job.export(folder / "job.pt"), folder / "outcome.json"
     measured = measure([*command, *files, *more], folder / "log")
     outcome = json.loads(files[1].read_text())
-    return Outcome(*measured, fmean(outcome["round_seconds"][1:]), outcome.get("scores", []))
+    return Outcome(*measured, fmean(outcome.pop("round_seconds")[1:]), **outcome)

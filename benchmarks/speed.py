@@ -1,6 +1,7 @@
 """The product against a serial PyTorch loop and Flower, in turns, on this machine."""
 
 import argparse
+import os
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -37,10 +38,11 @@ class Turn(NamedTuple):
 
 def _contenders(job: Job, device: str, flower: Path, console: Console) -> Contenders:
     """The product with its own defaults comes first."""
-    chosen: Contenders = {"fedrbn-ray": contenders.product, "serial loop": contenders.serial}
+    cores = int(local_node().cpus)
+    serial = partial(contenders.serial, threads=cores)
+    chosen: Contenders = {"fedrbn-ray": contenders.product, "serial loop": serial}
     if job.space:
         return chosen
-    cores = int(local_node().cpus)
     if cause := contenders.why_not_flower(flower):
         console.print(f"Flower is left out: {cause}.")
     else:
@@ -61,10 +63,8 @@ def _turn(job: Job, chosen: Contenders, device: str, backwards: bool, console: C
         rates.append(matrix_product_rate(device))
         with tempfile.TemporaryDirectory() as folder:
             outcomes[name] = outcome = chosen[name](job, Path(folder))
-        console.print(
-            f"{name}: {outcome.seconds:.1f} s, {outcome.round_seconds:.2f} s a round, "
-            f"after matrix products at {rates[-1] / 1e9:.1f}e9 MACs/s"
-        )
+        time = f"{outcome.seconds:.1f} s" if job.space else f"{outcome.round_seconds:.2f} s a round"
+        console.print(f"{name}: {time}, after matrix products at {rates[-1] / 1e9:.1f}e9 MACs/s")
     return Turn(max(rates), outcomes)
 
 
@@ -93,7 +93,10 @@ def _table(job: Job, names: list[str], turns: list[Turn]) -> Table:
         columns["mean RA"] = ".1f", lambda o, _: mean_score(o, 0)
         columns["mean SA"] = ".1f", lambda o, _: mean_score(o, 1)
     else:
-        columns["of the rate"] = ".0%", lambda o, turn: macs / o.round_seconds / turn.rate
+        columns["effective share of the rate"] = (
+            ".0%",
+            lambda o, turn: macs / o.round_seconds / turn.rate,
+        )
         columns["orchestration"] = ".1%", lambda o, _: o.orchestration
     table = Table("", *columns, box=None)
     for name in names:
@@ -116,6 +119,9 @@ def main() -> None:
     changes |= dict.fromkeys(("max_train", "max_val", "max_test"), arguments.images)
 
     console = Console(width=150, markup=False, highlight=False)
+    # The baselines use one GPU, so the product gets no more.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    torch.set_num_threads(int(local_node().cpus))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for name in [arguments.job] if arguments.job else JOBS:
         settings = JOBS[name].settings | {k: v for k, v in changes.items() if v is not None}

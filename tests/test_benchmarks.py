@@ -9,10 +9,11 @@ from processes import succeed
 from support import ROOT, make_settings, run_rounds
 from torch.testing import assert_close
 
+from benchmarks import contenders
 from benchmarks.baselines import plain, serial
 from benchmarks.baselines.job import User, load_job
 from benchmarks.measure import measure
-from benchmarks.speed import JOBS
+from benchmarks.speed import JOBS, Turn, _table
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._data.users import User as OurUser
 from fedrbn_ray._federation.client import Client
@@ -54,6 +55,29 @@ def test_the_serial_loop_trains_the_products_model(values, monkeypatch):
     for user, bn in enumerate(bns):
         for name, array in (ours.shared | ours.local[user]).items():
             assert_close(torch.tensor(array), (shared | bn)[name], rtol=0, atol=1e-7)
+
+
+FLOWER = ROOT / ".venv-flower/bin/python"
+
+
+@pytest.mark.skipif(bool(contenders.why_not_flower(FLOWER)), reason="Flower is not installed")
+def test_flower_trains_the_serial_loops_model(tmp_path):
+    # One batch a user and no attack radius, so that their random draws do not matter.
+    job = contenders.Job({"max_train": 50, "rounds": 3, "warmup_rounds": 0, "epsilon": 0, "lr": 1})
+    ours, theirs = contenders.serial(job, tmp_path, 1), contenders.flower(job, tmp_path, FLOWER, 2)
+    assert theirs.norms == pytest.approx(ours.norms, rel=1e-3) and len(ours.norms) == 10
+
+
+def test_the_ratios_are_taken_within_a_turn():
+    def turn(rate, ours, theirs):
+        product = contenders.Outcome(99, 3e9, ours, orchestration=0.04, macs=1000)
+        return Turn(rate, {"ours": product, "theirs": contenders.Outcome(99, 1e9, theirs)})
+
+    table = _table(JOBS["standard"], ["ours", "theirs"], [turn(100, 10, 30), turn(50, 25, 50)])
+    columns = {column.header: list(column.cells) for column in table.columns}
+    assert columns["times ours"][1] == "2.50 (2.00 to 3.00)"
+    assert columns["effective share of the rate"] == ["90% (80% to 100%)", "37% (33% to 40%)"]
+    assert columns["orchestration"] == ["4.0% (4.0% to 4.0%)", ""]
 
 
 def test_the_standard_job_is_the_papers(tmp_path):

@@ -34,7 +34,8 @@ class HostTensors(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         tensors = [t for t in tree_leaves((args, kwargs, result)) if torch.is_tensor(t)]
         counting = all(t.is_cpu and t.dim() == 0 for t in tensors)  # BN counts its batches.
-        if any(t.is_cpu for t in tensors) and not counting:
+        waits = func is torch.ops.aten._local_scalar_dense.default
+        if (waits or any(t.is_cpu for t in tensors)) and not counting:
             self.operations.add(str(func))
         return result
 

@@ -14,6 +14,7 @@ from torch.nn.functional import conv2d, cross_entropy
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+from fedrbn_ray._attacks.pgd import PGD
 from fedrbn_ray._fast.dft_conv import DftConv
 from fedrbn_ray._fast.image_conv import ImageConv
 from fedrbn_ray._fast.layers import fixed_layers
@@ -98,6 +99,18 @@ def test_the_shipped_models(factory, size, batch):
         calibration_step(f, x.double(), y)
     for tensor, expected in zip(ours.tensors().values(), plain.tensors().values(), strict=True):
         assert (tensor - expected).abs().max() < 1e-10
+
+
+def test_the_attack_is_as_strong_in_float32():
+    torch.manual_seed(0)
+    module, x, y = digit_net(10, 28), torch.rand(16, 3, 28, 28), torch.arange(16) % 10
+    x[:, :, :8] = 0  # As behind a digit, where the pooled values tie.
+    ours, plain = (Network(copy.deepcopy(module), True, fast=fast) for fast in (True, False))
+    signs = [image_gradient(f, x, y)[:, :, 8:].sign() for f in (ours, plain)]
+    assert (signs[0] == signs[1]).float().mean() > 0.99
+    attacked = [PGD(8 / 255, 7, None)(f.fixed("adv"), x, y) for f in (ours, plain)]
+    before, *after = (cross_entropy(plain.fixed("adv")(z), y).item() for z in (x, *attacked))
+    assert after[0] - before == pytest.approx(after[1] - before, rel=0.01)
 
 
 @pytest.mark.parametrize("batch", [1, 15, 32])

@@ -17,6 +17,7 @@ from fedrbn_ray._federation.messages import Broadcast, EvalTask
 from fedrbn_ray._federation.propagation import propagate
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
+from fedrbn_ray._models.digit_net import digit_net
 
 METHODS = ["fedrbn", "fatbn", "fatavg", "fatavg-dbn"]
 SINGLE = {"weight", "bias", "clean_mean", "clean_var"}
@@ -110,6 +111,30 @@ def test_nothing_depends_on_how_users_are_grouped(method):
     assert same(flat(first), flat(second))
     assert servers[0].evaluate(first, "test") == servers[1].evaluate(second, "test")
     assert first.local[0]["2.calls"] != first.local[1]["2.calls"]
+
+
+@pytest.mark.parametrize("method", ["fedrbn", "fatprox"])
+def test_nor_does_it_on_the_digit_networks_fast_paths(method):
+    data, values = toy_data(sizes=(32, 32, 32), at=(0,)), {"batch_size": 16, "attack_steps": 1}
+    servers = [
+        toy_server(data, lambda: digit_net(3, 8), clients, method=method, lr=0.01, **values)
+        for clients in (Client, FreshClientPerUser)
+    ]
+    assert same(*(flat(run_rounds(server, 2)) for server in servers))
+
+
+def test_nor_does_the_score_of_a_network_that_draws_noise():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.randn_like(x)
+
+    data = toy_data(held_out=50)
+    servers = [
+        toy_server(data, lambda: nn.Sequential(toy_net(), Noisy()), clients)
+        for clients in (Client, FreshClientPerUser)
+    ]
+    first, second = (server.evaluate(server.initial_state(), "test") for server in servers)
+    assert first == second
 
 
 def test_the_seed_changes_the_initial_weights_and_the_batches():

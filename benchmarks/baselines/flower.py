@@ -7,6 +7,7 @@ Its Ray asks cloud metadata servers where it runs, so `benchmarks.speed` gives i
 
 import sys
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
@@ -21,12 +22,13 @@ def simulate(path: str, outcome: str, actors: int) -> None:
 
     @server.main()
     def main(grid: Grid, context: Context) -> None:
-        net = Net(job.trials[0])
+        settings = job.trials[0]
+        torch.manual_seed(settings["seed"])
+        net = Net(settings)
         strategy, config = FedRBN(job, net.bn()), ConfigRecord({"job": path})
-        strategy.start(
-            grid, ArrayRecord(net.shared()), job.trials[0]["rounds"], train_config=config
-        )
-        save_outcome(outcome, {"round_seconds": strategy.round_seconds})
+        arrays = ArrayRecord(net.shared())
+        arrays = strategy.start(grid, arrays, settings["rounds"], train_config=config).arrays
+        save_outcome(outcome, arrays.to_torch_state_dict(), round_seconds=strategy.round_seconds)
 
     resources = {"num_cpus": 1, "num_gpus": 1 / actors if DEVICE == "cuda" else 0}
     backend = {"client_resources": resources, "init_args": {"num_cpus": actors}}

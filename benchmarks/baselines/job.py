@@ -3,11 +3,11 @@
 import json
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from benchmarks.baselines.plain import Settings, Share
+from benchmarks.baselines.plain import Settings, Share, State
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -34,5 +34,6 @@ def load_job(path: str, device: str = DEVICE) -> Job:
     return Job(saved["trials"], users)
 
 
-def save_outcome(path: str, outcome: dict[str, Any]) -> None:
-    Path(path).write_text(json.dumps(outcome))
+def save_outcome(path: str, shared: State, **outcome: object) -> None:
+    norms = {name: float(tensor.norm()) for name, tensor in shared.items()}
+    Path(path).write_text(json.dumps(outcome | {"norms": norms}))

@@ -1,6 +1,6 @@
 """One process that trains every user in turn, with a thread on every core.
 
-python -m benchmarks.baselines.serial JOB OUTCOME
+python -m benchmarks.baselines.serial JOB OUTCOME THREADS
 """
 
 import sys
@@ -29,8 +29,8 @@ def run_round(
     return mean, trained
 
 
-def run_trial(settings: Settings, users: list[User]) -> tuple[list[float], list[float]]:
-    """The seconds of each round, and the test RA and SA of the round that validation chose."""
+def run_trial(settings: Settings, users: list[User]) -> tuple[list[float], list[float], State]:
+    """Each round's seconds, the test RA and SA of the best round, and the last weights."""
 
     def score(shared: State, bns: list[State], split: str) -> Tensor:
         scores = []
@@ -55,11 +55,12 @@ def run_trial(settings: Settings, users: list[User]) -> tuple[list[float], list[
             val = float(score(*state, "val").mean())
             if val > best:
                 chosen, best = state, val
-    return seconds, score(*chosen, "test").tolist()
+    return seconds, score(*chosen, "test").tolist(), state[0]
 
 
 if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = False
+    torch.set_num_threads(int(sys.argv[3]))
     job = load_job(sys.argv[1])
-    seconds, scores = zip(*(run_trial(trial, job.users) for trial in job.trials), strict=True)
-    save_outcome(sys.argv[2], {"round_seconds": seconds[0], "scores": scores})
+    seconds, scores, shared = zip(*(run_trial(t, job.users) for t in job.trials), strict=True)
+    save_outcome(sys.argv[2], shared[0], round_seconds=seconds[0], scores=scores)

@@ -124,7 +124,7 @@ def _convolution(
     )
     if regular:
         kernel, stride, padding = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
-        # No DFT on the image: its rounding would give a sign to a pixel's gradient of exactly 0.
+        # A DFT's rounding gives a sign to a gradient of exactly 0, most of all right at the image.
         if conv.in_channels <= 3:
             if fixed and padding < kernel:
                 return ImageConv(weight, bias, stride, padding)

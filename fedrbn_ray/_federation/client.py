@@ -16,6 +16,7 @@ from fedrbn_ray._federation.exact_sum import PartialSum
 from fedrbn_ray._federation.messages import Broadcast, EvalTask, TrainTask, Update
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._models.network import Arrays, Network
+from fedrbn_ray._random import stream_seed
 from fedrbn_ray._records import Score
 
 # Fixed, since the attack's random start is drawn batch by batch.
@@ -94,7 +95,10 @@ class Client:
         f.use_precision("float32")  # Coarse gradients would weaken the attack, and so raise RA.
         model = f.fixed(task.bn)  # The attack's target is the very model that predicts.
         recipe, rows = broadcast.recipe, getattr(task.user, task.split)
-        attack = recipe.attack(self._device, task.split, task.user.id, broadcast.round)
+        key = task.split, task.user.id, broadcast.round
+        attack = recipe.attack(self._device, *key)
+        # For a network that draws noise even in evaluation mode.
+        torch.manual_seed(stream_seed(recipe.settings.seed, "network", *key))
         batches = []
         for images, y in self._batches(rows, _EVAL_BATCH):
             x = recipe.inputs(images, f)

@@ -55,7 +55,7 @@ class Method:
         self.settings = settings
 
     def at_backward(self, step: Step) -> Losses:
-        """Leaves an AT user's gradient in the parameters."""
+        """The backward passes of an AT user, whose gradient the step then descends."""
         f, x, y = step.f, step.x, step.y
         clean = cross_entropy(f(x, "clean", "train"), y)
         attacked = step.attack(f.fixed("adv"), x, y)
@@ -64,7 +64,7 @@ class Method:
         return {"clean": clean, "adv": adv}
 
     def st_backward(self, step: Step) -> Losses:
-        """Leaves an ST user's gradient in the parameters."""
+        """The same for an ST user."""
         clean = cross_entropy(step.f(step.x, "clean", "train"), step.y)
         clean.backward()
         return {"clean": clean}
