@@ -20,6 +20,10 @@ class DownloadError(Exception):
     """The network or a host failed, through no fault of the input."""
 
 
+class StorageError(Exception):
+    """A run's file cannot be written or read: a full disk, say."""
+
+
 class DivergedError(ArithmeticError):
     """Training left the finite numbers, so any score would be meaningless."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from fedrbn_ray._settings.schema import Settings
 
 FORMAT_VERSION = 1
+MANIFEST, CHECKPOINTS = "manifest.json", "checkpoints"
 # Settings that a stored run may lack, with the value that it ran under.
 LATER_SETTINGS = {"precision": "float32"}
 
@@ -83,7 +84,7 @@ class Alpha(NamedTuple):
 
     st_users: list[int]
     at_users: list[int]
-    weights: list[list[float]]
+    weights: Any  # A NumPy array: with thousands of users it has millions of entries.
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ class Observer(Protocol):
     def on_start(self, trial: Trial, /) -> None: ...
 
     def on_round(self, trial: Trial, report: RoundReport) -> None: ...
+
+    def on_notice(self, trial: Trial, notice: str) -> None: ...
 
     def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None: ...
 

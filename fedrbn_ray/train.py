@@ -13,7 +13,7 @@ __all__: list[str] = []
 def _run(argv: Sequence[str] | None = None) -> bool:
     arguments = make_parser("train", __doc__).parse_args(argv)
     launch, points = resolve(given_settings(arguments), arguments.config)
-    return run_experiment(launch, points, None, arguments.dry_run)
+    return run_experiment(launch, points, None, arguments.dry_run, arguments.resume)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     arguments = parser.parse_args(argv)
     space = load_space(arguments.space)
     launch, points = resolve(given_settings(arguments), arguments.config, space, arguments.seeds)
-    return run_experiment(launch, points, space, arguments.dry_run)
+    return run_experiment(launch, points, space, arguments.dry_run, arguments.resume)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from fedrbn_ray._errors import DownloadError, InputError
+from fedrbn_ray._errors import DownloadError, InputError, StorageError
 
 
 def run_and_exit(command: Callable[[], bool]) -> NoReturn:
@@ -18,7 +18,7 @@ def run_and_exit(command: Callable[[], bool]) -> NoReturn:
         finished = not stop.code
         if not finished:
             print("terminated", file=sys.stderr)
-    except (InputError, DownloadError) as error:
+    except (InputError, DownloadError, StorageError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:

@@ -36,6 +36,9 @@ def make_parser(command: str, description: str | None) -> argparse.ArgumentParse
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings, in YAML or JSON")
     parser.add_argument("--dry-run", action="store_true", help="list the trials and actors only")
+    parser.add_argument(
+        "--resume", action="store_true", help="continue or extend the run in --out, if it has one"
+    )
     groups: dict[str, Any] = {}
     for name, field in (Launch.model_fields | Settings.model_fields).items():
         name = field.alias or name

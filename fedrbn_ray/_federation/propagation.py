@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from fedrbn_ray._models.network import Arrays
 
 
 def _stack(states: Sequence[Arrays], name: str) -> Tensor:
-    return torch.stack([torch.tensor(state[name], dtype=torch.float64) for state in states])
+    return torch.tensor(np.stack([state[name] for state in states]), dtype=torch.float64)
 
 
 def _directions(states: Sequence[Arrays], name: str) -> Tensor:

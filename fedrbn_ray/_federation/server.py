@@ -79,6 +79,8 @@ class Server:
             for user, weight in zip(users, weights, strict=True)
         ]
         updates = self._clients.train(Broadcast(self.recipe, state.shared, round_), tasks)
+        if sorted(k for update in updates for k in update.local) != sorted(u.id for u in users):
+            raise RuntimeError("the clients' sums do not hold each of the round's users once")
 
         shared = weighted_mean(state.shared, (update.partial_sum for update in updates))
         local = state.local | {k: own for update in updates for k, own in update.local.items()}
@@ -112,7 +114,7 @@ class Server:
             return None
         states = list(targets.values()), list(sources.values())
         weights = mixing_weights(*states, self._bn_layers, self._temperature)
-        return Alpha(list(targets), list(sources), weights.tolist())
+        return Alpha(list(targets), list(sources), weights.numpy())
 
     def _sample(self, round_: int) -> list[User]:
         count = limit(self._settings.users_per_round, len(self.users))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 from fedrbn_ray._federation.server import Server, State
 from fedrbn_ray._records import FinalReport, RoundReport, Score, Tested, UserReport
@@ -13,13 +14,35 @@ def _mean(scores: list[Score]) -> Score:
     return Score(fmean(score.ra for score in scores), fmean(score.sa for score in scores))
 
 
+class Standing(NamedTuple):
+    """All that a trial needs in order to go on. It does not depend on when the trial will end."""
+
+    last: State
+    last_val: Score | None = None
+    # Of the regular validations only. A longer run would not validate this one's last round.
+    best: State | None = None
+    best_val: Score | None = None
+
+    def with_last_if_better(self) -> "Standing":
+        if self.last_val and (not self.best_val or fmean(self.last_val) > fmean(self.best_val)):
+            # FedRob's matrices would outweigh all the rest.
+            return self._replace(best=replace(self.last, kept={}), best_val=self.last_val)
+        return self
+
+
 class Training:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, standing: Standing | None = None) -> None:
         self._server = server
         self._settings = server.recipe.settings
-        self.last = server.initial_state()
-        self.chosen = self.last
-        self._chosen_val: Score | None = None
+        self.standing = standing or Standing(server.initial_state())
+
+    @property
+    def last(self) -> State:
+        return self.standing.last
+
+    @property
+    def chosen(self) -> State:
+        return self.standing.with_last_if_better().best or replace(self.last, kept={})
 
     @property
     def finished(self) -> bool:
@@ -27,18 +50,17 @@ class Training:
 
     def step(self) -> RoundReport:
         start = time.perf_counter()
-        self.last, trained = self._server.run_round(self.last)
+        state, trained = self._server.run_round(self.last)
         seconds = time.perf_counter() - start
 
         every, val = self._settings.eval_every, None
-        model = replace(self.last, kept={})  # FedRob's matrices would outweigh all the rest.
-        if not every:
-            self.chosen = model
-        elif self.last.round % every == 0 or self.finished:
-            val = _mean(self._server.evaluate(self.last, "val"))
-            if self._chosen_val is None or fmean(val) > fmean(self._chosen_val):
-                self.chosen, self._chosen_val = model, val
-        return RoundReport(self.last.round, seconds, trained.losses, val, trained.epoch_seconds)
+        regular = every and state.round % every == 0
+        if regular or (every and state.round == self._settings.rounds):
+            val = _mean(self._server.evaluate(state, "val"))
+        self.standing = self.standing._replace(last=state, last_val=val)
+        if regular:
+            self.standing = self.standing.with_last_if_better()
+        return RoundReport(state.round, seconds, trained.losses, val, trained.epoch_seconds)
 
     def test(self, test_bns: Sequence[str | None]) -> FinalReport:
         """Tests the chosen round with each BN. None is that of a method without dual BN."""
@@ -47,7 +69,7 @@ class Training:
         return FinalReport(state.round, tests, self._server.alpha(state), self._notes(state))
 
     def _test(self, state: State, test_bn: str) -> Tested:
-        val = self._chosen_val
+        val = self.standing.with_last_if_better().best_val
         if val and test_bn != "adv":
             val = _mean(self._server.evaluate(state, "val", test_bn))
         scores = self._server.evaluate(state, "test", test_bn)

@@ -1,17 +1,15 @@
 """A state as a safetensors file: `shared/<tensor>`, and `user<N>/<tensor>` for every user."""
 
 import json
-from pathlib import Path
 
 import safetensors.numpy
 
 from fedrbn_ray._federation.server import State
-from fedrbn_ray._files import write_atomically
 from fedrbn_ray._records import FORMAT_VERSION
 from fedrbn_ray._settings.schema import Settings
 
 
-def save_state(path: Path, state: State, settings: Settings) -> None:
+def weights_file(state: State, settings: Settings) -> bytes:
     owners = {"shared": state.shared} | {f"user{k}": own for k, own in state.local.items()}
     tensors = {
         f"{owner}/{name}": array
@@ -24,4 +22,4 @@ def save_state(path: Path, state: State, settings: Settings) -> None:
         "settings": settings.model_dump(),
     }
     # One key, since safetensors writes several in a random order and the bytes would differ.
-    write_atomically(path, safetensors.numpy.save(tensors, {"fedrbn": json.dumps(about)}))
+    return safetensors.numpy.save(tensors, {"fedrbn": json.dumps(about)})

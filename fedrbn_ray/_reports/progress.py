@@ -32,6 +32,7 @@ class Progress:
         self._started = time.monotonic()
         self._last_report: dict[str, float] = {}
         self._busy_seconds = 0.0
+        self._work_done = 0  # By this command: a trial may continue from a checkpoint.
         self._last_line = -float("inf")
         self._interactive = is_interactive(console)
         self._live = Live(
@@ -56,7 +57,7 @@ class Progress:
     def on_start(self, trial: Trial) -> None:
         first = not self._rounds
         self._last_report[trial.name] = time.monotonic()
-        self._rounds[trial.name] = 0
+        self._rounds.setdefault(trial.name, 0)
         if first and not self._interactive:
             self._console.print(self._status())
 
@@ -65,6 +66,7 @@ class Progress:
         self._busy_seconds += now - self._last_report[trial.name]
         self._last_report[trial.name] = now
         self._rounds[trial.name] = report.round
+        self._work_done += trial.macs
         if not self._interactive and now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
             self._console.print(self._status())
@@ -77,12 +79,15 @@ class Progress:
         ]
         self._end(trial, "; ".join(scores))
 
+    def on_notice(self, trial: Trial, notice: str) -> None:
+        self._console.print(f"[{self._elapsed()}] {trial.name}: {notice}")
+
     def on_failure(self, trial: Trial, cause: str) -> None:
         self._end(trial, f"failed: {cause}")
 
     def _end(self, trial: Trial, outcome: str) -> None:
         self._ended.add(trial.name)
-        self._console.print(f"[{self._elapsed()}] {trial.name}: {outcome}")
+        self.on_notice(trial, outcome)
 
     def _elapsed(self) -> str:
         return _clock(time.monotonic() - self._started)
@@ -90,19 +95,19 @@ class Progress:
     def _status(self) -> str:
         if not self._rounds:
             return f"[{self._elapsed()}] starting Ray and the actors"
-        rounds = total = work_done = 0
+        rounds = total = 0
         work_left = []
         for trial in self._trials:
             done = self._rounds.get(trial.name, 0)
             left = 0 if trial.name in self._ended else trial.settings.rounds - done
             rounds, total = rounds + done, total + done + left
-            work_done += done * trial.macs
             work_left.append(left * trial.macs)
         ended = f"{len(self._ended)}/{len(self._trials)} trials done"
         status = f"[{self._elapsed()}] round {rounds}/{total}, {ended}"
-        if not work_done:
+        if not self._work_done:
             return status
-        seconds = max(sum(work_left) / self._at_once, *work_left) * self._busy_seconds / work_done
+        pace = self._busy_seconds / self._work_done
+        seconds = max(sum(work_left) / self._at_once, *work_left) * pace
         return f"{status}, about {_clock(seconds)} left"
 
     def _render(self) -> Group:

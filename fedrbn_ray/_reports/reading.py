@@ -1,9 +1,7 @@
 """Reading a run folder, finished or not."""
 
 import io
-import json
 import os
-from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +10,9 @@ from typing import Any
 import pandas as pd
 
 from fedrbn_ray._errors import InputError
-from fedrbn_ray._records import FORMAT_VERSION, LATER_SETTINGS
-from fedrbn_ray._reports.run_folder import MANIFEST, RESULTS, ROUNDS, USERS
+from fedrbn_ray._records import MANIFEST
+from fedrbn_ray._reports.manifest import lacking_settings, parse_manifest
+from fedrbn_ray._reports.run_folder import RESULTS, ROUNDS, USERS
 
 # A domain or a folder may be called `007` or `NA`.
 _TEXT = ("trial", "test_bn", "at_domains", "data", "domain", "notes")
@@ -69,21 +68,12 @@ def read_run(folder: Path) -> Run:
         hint = f"; did you mean {folder / '*'}?" * any(folder.glob(f"*/{MANIFEST}"))
         raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}{hint}")
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (found := manifest["format_version"]) > FORMAT_VERSION:
-            raise InputError(f"{folder} has format {found}, which needs a newer fedrbn-ray")
-        for trial in manifest["trials"].values():
-            for holder in (trial, *trial["points"]):
-                holder["settings"] |= _lacking(holder["settings"])
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{folder / MANIFEST} is not the manifest of a run: {error}") from None
+        manifest = parse_manifest((folder / MANIFEST).read_bytes(), folder)
+    except OSError as error:
+        raise InputError(f"cannot read {folder / MANIFEST}: {error.strerror}") from None
     scores = ("test_bn", "ra", "sa", "val_ra", "val_sa", "macs", "paper_macs", "notes")
     results = _checked(read_csv(folder / RESULTS), folder / RESULTS, *scores)
-    return Run(folder, manifest, results.assign(**_lacking(results.columns)))
-
-
-def _lacking(names: Container[str]) -> dict[str, Any]:
-    return {name: value for name, value in LATER_SETTINGS.items() if name not in names}
+    return Run(folder, manifest, results.assign(**lacking_settings(results.columns)))
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:

@@ -3,16 +3,19 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedrbn_ray._errors import InputError
-from fedrbn_ray._files import write_atomically
+from fedrbn_ray._errors import InputError, StorageError
 from fedrbn_ray._records import (
+    CHECKPOINTS,
     FORMAT_VERSION,
     LATER_SETTINGS,
+    MANIFEST,
     Alpha,
     FinalReport,
     Placement,
@@ -21,25 +24,20 @@ from fedrbn_ray._records import (
     Trial,
     UserReport,
 )
+from fedrbn_ray._reports.manifest import lacking_settings, parse_manifest
+from fedrbn_ray._reports.resuming import check_continues
 from fedrbn_ray._settings.schema import Settings
+from fedrbn_ray._storage.store import Folder, Store, storage_errors
 
-MANIFEST, RESULTS, ROUNDS, USERS = "manifest.json", "results.csv", "rounds.csv", "users.csv"
-LOG, TUNE_STATE, TRIALS = "ray.log", "ray-tune", "trials"
+RESULTS, ROUNDS, USERS = "results.csv", "rounds.csv", "users.csv"
+LOG, TRIALS = "ray.log", "trials"
 ALPHA, REPORT, REPORT_FILES = "alpha.csv", "report.html", "report"
 _OURS = (
-    MANIFEST,
-    RESULTS,
-    ROUNDS,
-    USERS,
-    LOG,
-    TUNE_STATE,
-    TRIALS,
-    ALPHA,
-    REPORT,
-    REPORT_FILES,
-    "model.safetensors",
-    "last.safetensors",
+    *(MANIFEST, RESULTS, ROUNDS, USERS, LOG, TRIALS, CHECKPOINTS, ALPHA, REPORT, REPORT_FILES),
+    *("model.safetensors", "last.safetensors"),
 )
+
+Row = dict[str, Any]
 
 _KEY = ["trial", "method", "lambda", "seed"]
 _COLUMNS = {
@@ -64,17 +62,21 @@ _COLUMNS = {
 }
 
 
-def check_unused(path: Path) -> None:
+def check_usable(store: Store, resume: bool = False) -> None:
+    if isinstance(store, Folder) and os.path.isfile(store.path):  # noqa: PTH113 (never raises)
+        raise InputError(f"--out {store} is not a folder")
     try:
-        if path.exists() and not path.is_dir():
-            raise InputError(f"--out {path} is not a folder")
-        for name in _OURS:
-            if (path / name).exists():
-                raise InputError(
-                    f"--out {path} already holds a run (it has {name}); choose another folder"
-                )
-    except OSError as error:
-        raise InputError(f"cannot use --out {path}: {error.strerror}") from None
+        names = store.names()
+    except StorageError as error:
+        raise InputError(f"cannot use --out: {error}") from None
+    if resume and MANIFEST in names:
+        return
+    for name in _OURS:
+        if name in names:
+            hint = "pass --resume, or " * (MANIFEST in names)
+            raise InputError(
+                f"--out {store} already holds a run (it has {name}); {hint}choose another folder"
+            )
 
 
 def _csv(name: str, rows: Iterable[dict[str, Any]], header: bool) -> bytes:
@@ -94,7 +96,8 @@ def _alpha_csv(alpha: Alpha) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["user", *alpha.at_users])
-    writer.writerows([user, *row] for user, row in zip(alpha.st_users, alpha.weights, strict=True))
+    rows = zip(alpha.st_users, alpha.weights, strict=True)
+    writer.writerows([user, *map(float, row)] for user, row in rows)
     return text.getvalue().encode()
 
 
@@ -103,11 +106,23 @@ def _val(report: RoundReport | Tested) -> dict[str, float]:
 
 
 class RunFolder:
-    """Creates the folder, and keeps it true as trials report."""
+    """Creates the folder or takes it up again, and keeps it true as trials report.
 
-    def __init__(self, path: Path, trials: Sequence[Trial], about: dict[str, Any]) -> None:
-        self.path = path.absolute()  # Trials run in another directory.
-        self._results: dict[str, list[dict[str, Any]]] = {}
+    With a `remote` store, `path` is a local copy of its tables, for appending to and for reports.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        trials: Sequence[Trial],
+        about: dict[str, Any],
+        resume: bool = False,
+        remote: Store | None = None,
+    ) -> None:
+        self.path = path.absolute()
+        self._local, self._remote = Folder(self.path), remote
+        self._results: dict[str, list[Row]] = {}
+        self._last_round: dict[str, int] = {}
         self._trials: dict[str, dict[str, Any]] = {
             trial.name: {
                 "status": "unfinished",
@@ -120,30 +135,84 @@ class RunFolder:
             for trial in trials
         }
         self._manifest = {"format_version": FORMAT_VERSION, **about, "trials": self._trials}
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            check_unused(path)
-            # Of two commands that start together, only one can create this.
-            (path / MANIFEST).touch(exist_ok=False)
-        except OSError as error:
-            raise InputError(f"cannot write {error.filename}: {error.strerror}") from None
-        for name in _COLUMNS:
-            write_atomically(self.path / name, _csv(name, [], header=True))
-        self._write_manifest()
+        store = remote or self._local
+        check_usable(store, resume)
+        if resume and (stored := store.read(MANIFEST)) is not None:
+            self._take_up(parse_manifest(stored, store), store)
+        else:
+            self._write_manifest()
+            for name in _COLUMNS:
+                self._write(name, _csv(name, [], header=True))
 
     @property
-    def trial_folders(self) -> dict[str, Path]:
-        return {name: self.path / trial["folder"] for name, trial in self._trials.items()}
+    def trial_folders(self) -> dict[str, str]:
+        return {name: trial["folder"] for name, trial in self._trials.items()}
+
+    def is_finished(self, trial: Trial) -> bool:
+        return trial.name in self._results
 
     @property
     def finished(self) -> bool:
         return len(self._results) == len(self._trials)
 
+    def upload(self, *names: str) -> None:
+        """Copies local files, or the files in local folders, to the remote store."""
+        for name in names if self._remote else ():
+            path = self.path / name
+            if path.is_dir():
+                self.upload(*(f"{name}/{each.name}" for each in path.iterdir()))
+            elif self._remote and path.exists():
+                self._remote.write(name, path.read_bytes())
+
+    def _take_up(self, stored: dict[str, Any], store: Store) -> None:
+        check_continues(stored, self._manifest, store)
+        alphas = [f"{folder}/{ALPHA}" for folder in self.trial_folders.values()]
+        for name in (*_COLUMNS, LOG, *alphas) if self._remote else ():
+            if (content := store.read(name)) is not None:
+                self._local.write(name, content)
+        tables = {name: self._rows(name) for name in _COLUMNS}  # A damaged one stops all writing.
+
+        results: dict[str, list[Row]] = {}
+        for row in tables[RESULTS]:
+            results.setdefault(row["trial"], []).append(row | lacking_settings(row))
+        for name, old in stored["trials"].items():
+            extended = old["settings"]["rounds"] < self._trials[name]["settings"]["rounds"]
+            if old["status"] == "finished" and name in results and not extended:
+                self._trials[name], self._results[name] = old, results[name]
+            else:
+                self._trials[name] |= {
+                    key: old[key] for key in ("started", "notices") if key in old
+                }
+        for row in tables[ROUNDS]:
+            settings, round_ = self._trials[row["trial"]]["settings"], int(row["round"])
+            self._last_round[row["trial"]] = round_
+            if round_ < settings["rounds"] and round_ % (settings["eval_every"] or 1):
+                row |= {"val_ra": "", "val_sa": ""}  # It was the last round, and is no more.
+
+        now = {
+            key: self._manifest.get(key) for key in ("created", "arguments", "packages", "hardware")
+        }
+        resumed = [*stored.get("resumed", []), now]
+        self._manifest = stored | {"trials": self._trials, "resumed": resumed}
+        # The manifest last: it must never give an old result a new number of rounds.
+        self._write_results()
+        self._rewrite(USERS, tables[USERS], lambda row: row["trial"] in self._results)
+        self._rewrite(ROUNDS, tables[ROUNDS], lambda row: True)
+        self._write_manifest()
+
     def on_start(self, trial: Trial) -> None:
-        self._trials[trial.name]["started"] = datetime.now(UTC).isoformat(timespec="seconds")
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self._trials[trial.name].setdefault("started", now)
         self._write_manifest()
 
     def on_round(self, trial: Trial, report: RoundReport) -> None:
+        if report.round <= self._last_round.get(trial.name, 0):  # It fell back to a checkpoint.
+            self._rewrite(
+                ROUNDS,
+                self._rows(ROUNDS),
+                lambda row: row["trial"] != trial.name or int(row["round"]) < report.round,
+            )
+        self._last_round[trial.name] = report.round
         row = _key(trial) | {"round": report.round, "train_seconds": round(report.train_seconds, 4)}
         row["epoch_seconds"] = round(report.epoch_seconds, 4)
         losses = {f"{name}_loss": loss for name, loss in report.losses.items()}
@@ -158,8 +227,7 @@ class RunFolder:
         for bn, tested in report.tests.items():
             self._append(USERS, [_key(trial) | {"test_bn": bn} | u._asdict() for u in tested.users])
         if report.alpha:
-            folder = self.path / self._trials[trial.name]["folder"]
-            write_atomically(folder / ALPHA, _alpha_csv(report.alpha))
+            self._write(f"{self._trials[trial.name]['folder']}/{ALPHA}", _alpha_csv(report.alpha))
         common = {
             "trial": trial.name,
             **trial.effective,
@@ -174,20 +242,49 @@ class RunFolder:
             common | {"test_bn": bn} | tested.test._asdict() | _val(tested)
             for bn, tested in report.tests.items()
         ]
-        # In the order of the space, whichever trial finished first.
-        rows = (row for name in self._trials for row in self._results.get(name, ()))
-        write_atomically(self.path / RESULTS, _csv(RESULTS, rows, header=True))
+        self._write_results()
         self._trials[trial.name].update(status="finished", actors=[a._asdict() for a in actors])
         self._write_manifest()
 
-    def on_failure(self, trial: Trial, cause: str) -> None:
-        if trial.name not in self._results:  # An actor may die between two trials.
-            self._trials[trial.name].update(status="failed", cause=cause)
-            self._write_manifest()
+    def on_notice(self, trial: Trial, notice: str) -> None:
+        self._trials[trial.name].setdefault("notices", []).append(notice)
+        self._write_manifest()
 
-    def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
-        with (self.path / name).open("ab") as file:
+    def on_failure(self, trial: Trial, cause: str) -> None:
+        if trial.name not in self._results:
+            self._trials[trial.name].update(status="failed", cause=cause)
+            with suppress(StorageError):  # A full disk may be the very cause, which must be shown.
+                self._write_manifest()
+
+    def _rows(self, name: str) -> list[Row]:
+        """As text, so that no number changes. A half-written last line is left out."""
+        content = self._local.read(name) or b""
+        text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
+        rows = list(csv.DictReader(io.StringIO(text)))
+        for row in rows:
+            whole = row.keys() <= set(_COLUMNS[name]) and None not in row.values()
+            if not (whole and row.get("trial") in self._trials and row.get("round", "1").isdigit()):
+                raise InputError(f"{self._remote or self.path}/{name} is damaged, or was edited")
+        return rows
+
+    def _rewrite(self, name: str, rows: list[Row], keep: Callable[[Row], bool]) -> None:
+        self._write(name, _csv(name, filter(keep, rows), header=True))
+
+    def _append(self, name: str, rows: list[Row]) -> None:
+        with storage_errors("write", self.path / name), (self.path / name).open("ab") as file:
             file.write(_csv(name, rows, header=False))
+            file.flush()
+            os.fsync(file.fileno())
+        self.upload(name)
+
+    def _write(self, name: str, content: bytes) -> None:
+        self._local.write(name, content)
+        self.upload(name)
+
+    def _write_results(self) -> None:
+        # In the order of the space, whichever trial finished first.
+        rows = (row for name in self._trials for row in self._results.get(name, ()))
+        self._write(RESULTS, _csv(RESULTS, rows, header=True))
 
     def _write_manifest(self) -> None:
-        write_atomically(self.path / MANIFEST, json.dumps(self._manifest, indent=2).encode())
+        self._write(MANIFEST, json.dumps(self._manifest, indent=2).encode())

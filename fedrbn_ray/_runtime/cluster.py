@@ -81,13 +81,24 @@ def join(address: str) -> Iterator[list[Node]]:
                 ray.init(address=address, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
                 raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
-            resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            yield [
-                Node(has.get("CPU", 0), int(has.get("GPU", 0)), int(has.get("memory", 0)))
-                for has in resources
-            ]
+            yield live_nodes()
         finally:
             ray.shutdown()
+
+
+def live_nodes() -> list[Node]:
+    import ray
+
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [
+        Node(has.get("CPU", 0), int(has.get("GPU", 0)), int(has.get("memory", 0)))
+        for has in resources
+    ]
+
+
+def job_address() -> str | None:
+    """Under `ray job submit`, the cluster that the job was sent to."""
+    return "auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None
 
 
 def _check_reachable(address: str) -> None:

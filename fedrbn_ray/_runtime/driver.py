@@ -1,7 +1,8 @@
-"""The driver actor: one Ray Tune trial, whose every step is a round."""
+"""The driver actor: one Ray Tune trial. Its every step is a round, and the last one the test."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import traceback
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from typing import Any
 
 import ray
@@ -10,14 +11,19 @@ from ray import tune
 
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._data.users import make_users
+from fedrbn_ray._errors import StorageError
+from fedrbn_ray._federation.checkpoints import Checkpoints
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
 from fedrbn_ray._federation.training import Training
-from fedrbn_ray._federation.weights_file import save_state
-from fedrbn_ray._runtime.actors import ActorPool
+from fedrbn_ray._federation.weights_file import weights_file
+from fedrbn_ray._records import MANIFEST, FinalReport
 from fedrbn_ray._runtime.allocator import keep_freed_memory
+from fedrbn_ray._runtime.causes import describe, is_loss
+from fedrbn_ray._runtime.pool import ActorPool
 from fedrbn_ray._runtime.sizing import Plan
 from fedrbn_ray._settings.schema import Settings
+from fedrbn_ray._storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,9 @@ class SweepContext:
 
     plan: Plan
     dataset: "ray.ObjectRef[Dataset]"
-    folders: dict[str, Path]
+    fingerprint: str
+    store: Store
+    folders: dict[str, str]
 
 
 class Driver(tune.Trainable):
@@ -34,31 +42,70 @@ class Driver(tune.Trainable):
         torch.set_num_threads(1)  # The same bits in propagation on every machine.
         keep_freed_memory()
         self._context = context
-        self._pool = ActorPool(context.plan, context.dataset)
-        self._placements = self._pool.placements()
+        self._notices: list[str] = []
+        self._pool = ActorPool(context.plan, context.dataset, self._notices.append)
         self._dataset = ray.get(context.dataset)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Takes on the next trial with the same actors, which saves their start-up."""
-        trial = new_config["trial"]
-        self._folder = self._context.folders[trial["name"]]
-        self._settings = Settings.model_validate(trial["settings"])
-        self._test_bns = trial["test_bns"]
-        recipe = Recipe.of(self._settings, self._dataset.num_classes)
-        users = make_users(self._dataset.domains, self._settings)
-        self._training = Training(Server(recipe, users, self._pool, trial["forward_macs"]))
+        self._trial = new_config["trial"]
+        self._settings = Settings.model_validate(self._trial["settings"])
+        self._folder = self._context.folders[self._trial["name"]]
+        self._training: Training | None = None
         return True
 
     def step(self) -> dict[str, Any]:
-        training = self._training
-        result: dict[str, Any] = {"round_report": training.step(), "done": training.finished}
-        if training.finished:
-            save_state(self._folder / "last.safetensors", training.last, self._settings)
-            save_state(self._folder / "model.safetensors", training.chosen, self._settings)
-            final = training.test(self._test_bns)
-            result |= {"final_report": final, "placements": self._placements}
+        try:
+            result = self._advance()
+        except Exception as error:
+            if is_loss(error):
+                raise  # The sweep starts the trial again, with new actors.
+            traceback.print_exc()
+            result = {"failure": describe(error), "done": True}
+        result["notices"] = self._notices.copy()
+        self._notices.clear()
         return result
 
     def cleanup(self) -> None:
         self._pool.close()
+
+    def _advance(self) -> dict[str, Any]:
+        training = self._training = self._training or self._begin()
+        # Only now, when the round before is in rounds.csv, so that a restart leaves no gap there.
+        self._checkpoints.save(training.standing, final=training.finished)
+        if training.finished:
+            final = self._finish(training)
+            return {"final_report": final, "placements": self._pool.placements(), "done": True}
+        report = training.step()
+        self._checkpoints.trained_with |= {
+            f"fedrbn-ray {version('fedrbn-ray')} and torch {torch.__version__} "
+            f"on {each.device_name} with {each.threads} thread(s)"
+            for each in self._pool.placements()
+        }
+        return {"round_report": report}
+
+    def _begin(self) -> Training:
+        context, settings = self._context, self._settings
+        if MANIFEST not in context.store.names():
+            raise StorageError(
+                f"node {ray.util.get_node_ip_address()} does not see {context.store}; on a "
+                "cluster, --out must be a shared folder or an s3:// URI"
+            )
+        self._checkpoints = Checkpoints(context.store, self._folder, settings, context.fingerprint)
+        standing = self._checkpoints.load(self._notices.append)
+        if standing:
+            self._notices.append(f"continued from round {standing.last.round}")
+        recipe = Recipe.of(settings, self._dataset.num_classes)
+        users = make_users(self._dataset.domains, settings)
+        return Training(Server(recipe, users, self._pool, self._trial["forward_macs"]), standing)
+
+    def _finish(self, training: Training) -> FinalReport:
+        for name, state in {"last": training.last, "model": training.chosen}.items():
+            path = f"{self._folder}/{name}.safetensors"
+            self._context.store.write(path, weights_file(state, self._settings))
+        final = training.test(self._trial["test_bns"])
+        if len(mixed := sorted(self._checkpoints.trained_with)) > 1:
+            note = f"it trained with {' and with '.join(mixed)}, which round differently"
+            return replace(final, notes=[*final.notes, note])
+        return final

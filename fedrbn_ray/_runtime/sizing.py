@@ -21,6 +21,8 @@ _MEMORY_PER_CPU = 2**30
 _PROCESS_BYTES, _WEIGHT_COPIES = 2**29, 20
 # Each divides 1, so that no part of a device is stranded.
 _GPU_SHARES = (1.0, 0.5, 0.25)
+# Unless --actors asks for more. Each has a CUDA context of its own, of about half a GB.
+_MOST_ON_A_GPU = 16
 # More actors add waiting and traffic, so they must promise this much more speed.
 _WORTHWHILE = 1.1
 
@@ -67,9 +69,17 @@ def make_plan(launch: Launch, nodes: Sequence[Node], trials: Sequence[Trial]) ->
     # Memory is only estimated, so it never overrules --actors.
     each = _PROCESS_BYTES + _WEIGHT_COPIES * max(trial.weight_bytes for trial in trials)
     room = sum(min(_slots([node], cpus, gpus), node.memory // each) for node in nodes)
+    if gpus and _fit(1, gpus) > _MOST_ON_A_GPU:
+        # Ray fills one device before the next, and a share caps no memory.
+        room = min(room, _MOST_ON_A_GPU)
     slots = max(room, launch.actors or 1)
     actors = launch.actors or _fastest(slots, trials)
     return Plan(actors, cpus, gpus, min(len(trials), slots // actors))
+
+
+def room_for(plan: Plan, nodes: Sequence[Node]) -> int:
+    """How many of the plan's actors the nodes hold."""
+    return _slots(nodes, plan.cpus_per_actor, plan.gpus_per_actor)
 
 
 def _fit(available: float, each: float) -> int:

@@ -1,33 +1,60 @@
-"""Running trials under Ray Tune, and passing on what they report."""
+"""Running trials under Ray Tune, passing on what they report, and restarting those that die."""
 
 import logging
 import pickle
+import tempfile
+import time
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
-from ray.exceptions import RayTaskError
 from ray.tune.experiment import Trial as TuneTrial
 
 from fedrbn_ray._data.dataset import Dataset
-from fedrbn_ray._errors import DivergedError
 from fedrbn_ray._records import Observer, Trial
+from fedrbn_ray._runtime.causes import describe
+from fedrbn_ray._runtime.cluster import live_nodes
 from fedrbn_ray._runtime.driver import Driver, SweepContext
-from fedrbn_ray._runtime.sizing import Plan
+from fedrbn_ray._runtime.sizing import Plan, room_for
+
+_RETRIES = 3  # For a trial, without a new round in between.
+_SECONDS_FOR_NODES = 600
+
+
+def share(dataset: Dataset) -> "ray.ObjectRef[Dataset]":
+    """The command owns it, so it outlives any driver."""
+    return ray.put(dataset)
 
 
 def run_trials(
-    trials: Sequence[Trial],
-    dataset: Dataset,
-    plan: Plan,
-    folders: dict[str, Path],
-    tune_folder: Path,
-    observers: Sequence[Observer],
+    trials: Sequence[Trial], context: SweepContext, observers: Sequence[Observer]
 ) -> None:
-    """`folders` has, by trial, the absolute path that its weights are written to."""
-    context = SweepContext(plan, ray.put(dataset), folders)
+    """Tune's own retries would wait for ever on a cluster that has shrunk. So each pass gives
+    Tune the trials that are left, sized to the nodes that are left."""
+    # It warns that Tune's own result files are missing, and the run folder's replace them.
+    logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)
+    relay = _Relay(trials, observers)
+    while relay.left:
+        if not (room := _wait_for_room(context.plan)):
+            relay.give_up(f"no node had room for a client actor for {_SECONDS_FOR_NODES} seconds")
+            return
+        plan = replace(context.plan, actors=min(context.plan.actors, room))
+        _one_pass(relay, replace(context, plan=plan), room)
+
+
+def _wait_for_room(plan: Plan) -> int:
+    deadline = time.monotonic() + _SECONDS_FOR_NODES
+    while not (room := room_for(plan, live_nodes())) and time.monotonic() < deadline:
+        time.sleep(2)
+    return room
+
+
+def _one_pass(relay: "_Relay", context: SweepContext, room: int) -> None:
+    plan = context.plan
     bundle = {"CPU": plan.cpus_per_actor, "GPU": plan.gpus_per_actor}
     # The driver's own bundle is empty: it works only while its clients wait.
     resources = tune.PlacementGroupFactory([{}] + [bundle] * plan.actors)
@@ -39,24 +66,30 @@ def run_trials(
             "test_bns": trial.test_bns,
             "forward_macs": trial.forward_macs,
         }
-        for trial in sorted(trials, key=lambda trial: -trial.work)
+        for trial in sorted(relay.left.values(), key=lambda trial: -trial.work)
     ]
-    # It warns that Tune's own result files are missing, and the run folder's replace them.
-    logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)
-    tune.Tuner(
-        tune.with_resources(tune.with_parameters(Driver, context=context), resources),
-        param_space={"trial": tune.grid_search(configs)},
-        tune_config=tune.TuneConfig(
-            reuse_actors=True, trial_name_creator=_name, trial_dirname_creator=_name
-        ),
-        run_config=tune.RunConfig(
-            name=tune_folder.name,
-            storage_path=str(tune_folder.parent),
-            verbose=0,
-            callbacks=[_Relay(trials, observers)],
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-        ),
-    ).fit()
+    # Tune fills every CPU, but the plan may have held back for memory's sake.
+    held_back = plan.concurrent_trials < min(len(configs), room // plan.actors)
+    # Nothing reads Tune's own state, which is pickled: trials resume from their checkpoints.
+    with tempfile.TemporaryDirectory(prefix="fedrbn-", ignore_cleanup_errors=True) as state:
+        tune.Tuner(
+            tune.with_resources(tune.with_parameters(Driver, context=context), resources),
+            param_space={"trial": tune.grid_search(configs)},
+            tune_config=tune.TuneConfig(
+                reuse_actors=True,
+                max_concurrent_trials=plan.concurrent_trials if held_back else None,
+                trial_name_creator=_name,
+                trial_dirname_creator=_name,
+            ),
+            run_config=tune.RunConfig(
+                name=Path(state).name,
+                storage_path=state,
+                verbose=0,
+                callbacks=[relay],
+                stop=_Stranded(relay, plan),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        ).fit()
 
 
 def _name(trial: TuneTrial) -> str:
@@ -64,43 +97,83 @@ def _name(trial: TuneTrial) -> str:
 
 
 def _cause(trial: TuneTrial) -> str:
-    # Tune's own getters read the run folder, to which it copies these files only later.
+    # Tune's own getters read its storage, to which it copies these files only later.
     if not trial.pickled_error_file:
         return Path(trial.error_file).read_text().strip().splitlines()[-1]
-    error = pickle.loads(Path(trial.pickled_error_file).read_bytes())
-    while isinstance(error, RayTaskError):
-        error = error.cause
-    if isinstance(error, DivergedError):
-        return f"training diverged ({error}); try a lower --lr"
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    # An actor that failed to start carries the real cause at the end of a traceback.
-    ends = dict.fromkeys(lines[:1] + lines[-1:])
-    return f"{type(error).__name__}: {' '.join(ends)}"
+    return describe(pickle.loads(Path(trial.pickled_error_file).read_bytes()))
 
 
 class _Relay(tune.Callback):
     def __init__(self, trials: Sequence[Trial], observers: Sequence[Observer]) -> None:
-        self._trials = {trial.name: trial for trial in trials}
+        self.left = {trial.name: trial for trial in trials}
+        self.running: set[str] = set()
         self._observers = observers
+        self._deaths: Counter[str] = Counter()
+        self._furthest: Counter[str] = Counter()
 
     def __getstate__(self) -> dict[str, Any]:
         # Tune pickles its run config, and the observers hold a terminal and open files.
         return {}
 
+    def give_up(self, cause: str) -> None:
+        for name in list(self.left):
+            self._fail(name, cause)
+
     def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
+        self.running.add(_name(trial))
         for observer in self._observers:
-            observer.on_start(self._trials[_name(trial)])
+            observer.on_start(self.left[_name(trial)])
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
     ) -> None:
-        ours = self._trials[_name(trial)]
-        for observer in self._observers:
-            observer.on_round(ours, result["round_report"])
-            if result["done"]:
+        ours = self.left[name := _name(trial)]
+        for notice in result["notices"]:
+            self._notify(name, notice)
+        if report := result.get("round_report"):
+            if report.round > self._furthest[name]:
+                self._furthest[name], self._deaths[name] = report.round, 0
+            for observer in self._observers:
+                observer.on_round(ours, report)
+        elif "failure" in result:
+            self._fail(name, result["failure"])
+        else:
+            for observer in self._observers:
                 observer.on_finish(ours, result["final_report"], result["placements"])
+            self._end(name)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        cause = _cause(trial)
+        if (name := _name(trial)) not in self.left:  # An actor may die between two trials.
+            return
+        self.running.discard(name)
+        self._deaths[name] += 1
+        if self._deaths[name] > _RETRIES:
+            self._fail(name, f"its driver died {self._deaths[name]} times: {_cause(trial)}")
+        else:
+            self._notify(name, "its driver died, so it will start again from its checkpoint")
+
+    def _notify(self, name: str, notice: str) -> None:
         for observer in self._observers:
-            observer.on_failure(self._trials[_name(trial)], cause)
+            observer.on_notice(self.left[name], notice)
+
+    def _fail(self, name: str, cause: str) -> None:
+        for observer in self._observers:
+            observer.on_failure(self.left[name], cause)
+        self._end(name)
+
+    def _end(self, name: str) -> None:
+        del self.left[name]
+        self.running.discard(name)
+
+
+class _Stranded(tune.Stopper):
+    """Ends a pass in which nothing runs, and no trial fits the nodes any more."""
+
+    def __init__(self, relay: _Relay, plan: Plan) -> None:
+        self._relay, self._plan = relay, plan
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return not self._relay.running and room_for(self._plan, live_nodes()) < self._plan.actors

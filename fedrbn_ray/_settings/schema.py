@@ -123,7 +123,10 @@ class Launch(_Schema):
         "run", f"the settings to start from: {', '.join(PRESETS)}", default="quick"
     )
     out: str | None = _setting(
-        "run", "folder for the results (default: a new one in runs/)", default=None, min_length=1
+        "run",
+        "folder or s3:// URI for the results (default: a new one in runs/)",
+        default=None,
+        min_length=1,
     )
     actors: Whole | None = _setting(
         "resources", "client actors per trial (default: fills the machine)", default=None, ge=1

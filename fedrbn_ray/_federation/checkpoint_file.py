@@ -1,0 +1,89 @@
+"""A trial between two rounds as a safetensors file, whose format docs/run-folder.md describes."""
+
+import json
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from fedrbn_ray._errors import StorageError
+from fedrbn_ray._federation.server import State
+from fedrbn_ray._federation.training import Standing
+from fedrbn_ray._models.network import Arrays
+from fedrbn_ray._records import Score
+
+CHECKPOINT_VERSION = 1
+
+
+class DamagedError(Exception):
+    """The file is cut short, or fails its checksum."""
+
+
+def _crc(tensors: Arrays) -> int:
+    crc = 0
+    for name, array in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return crc
+
+
+def _pack(prefix: str, state: State) -> Arrays:
+    users = [state.local[user] for user in range(len(state.local))]
+    tensors = {f"shared/{name}": array for name, array in state.shared.items()}
+    tensors |= {f"local/{name}": np.stack([own[name] for own in users]) for name in users[0]}
+    for user, kept in state.kept.items():
+        tensors |= {f"kept/{user}/{name}": array for name, array in kept.items()}
+    tensors["trained"] = np.array([user in state.trained for user in range(len(users))])
+    return {f"{prefix}/{name}": np.asarray(array, order="C") for name, array in tensors.items()}
+
+
+def _unpack(prefix: str, round_: int, tensors: Arrays) -> State:
+    def under(folder: str) -> Arrays:
+        start = f"{prefix}/{folder}/"
+        return {k.removeprefix(start): a for k, a in tensors.items() if k.startswith(start)}
+
+    trained, stacks = tensors[f"{prefix}/trained"], under("local")
+    local = {k: {name: a[k, ...] for name, a in stacks.items()} for k in range(len(trained))}
+    kept: dict[int, Arrays] = {}
+    for key, array in under("kept").items():
+        user, name = key.split("/", 1)
+        kept.setdefault(int(user), {})[name] = array
+    return State(round_, under("shared"), local, kept, frozenset(np.flatnonzero(trained).tolist()))
+
+
+def write_checkpoint(path: Path, standing: Standing, about: dict[str, Any]) -> None:
+    last, best = standing.last, standing.best
+    about = about | {"version": CHECKPOINT_VERSION, "round": last.round}
+    about |= {"val": standing.last_val, "best_round": best and best.round}
+    about |= {"best_val": standing.best_val}
+    tensors = _pack("last", last) | {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
+    if best and best.round != last.round:
+        tensors |= _pack("best", best)
+    try:
+        safetensors.numpy.save_file(tensors | {"crc32": np.array(_crc(tensors))}, path)
+    except SafetensorError as error:  # Its word for a full disk, too.
+        raise OSError(str(error)) from None
+
+
+def read_checkpoint(content: bytes) -> tuple[Standing, dict[str, Any]]:
+    try:
+        tensors = safetensors.numpy.load(content)
+        about = json.loads(tensors["about"].tobytes())
+        crc, version = tensors.pop("crc32"), about["version"]
+    except (SafetensorError, KeyError, TypeError, ValueError):
+        raise DamagedError from None
+    if crc != _crc(tensors):
+        raise DamagedError
+    if version > CHECKPOINT_VERSION:
+        raise StorageError(f"a checkpoint has version {version}, which needs a newer fedrbn-ray")
+    last, best = _unpack("last", about["round"], tensors), None
+    if about["best_round"] == last.round:
+        best = replace(last, kept={})
+    elif about["best_round"] is not None:
+        best = _unpack("best", about["best_round"], tensors)
+    last_val, best_val = (about[key] and Score(*about[key]) for key in ("val", "best_val"))
+    return Standing(last, last_val, best, best_val), about

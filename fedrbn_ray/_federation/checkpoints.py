@@ -1,0 +1,66 @@
+"""A trial's checkpoints: when one is written, which are kept, and which one a restart takes."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fedrbn_ray._errors import StorageError
+from fedrbn_ray._federation.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
+from fedrbn_ray._federation.training import Standing
+from fedrbn_ray._records import CHECKPOINTS, LATER_SETTINGS
+from fedrbn_ray._settings.schema import Settings
+from fedrbn_ray._storage.store import Store
+
+_NAME = re.compile(r"round-(\d+)\.safetensors")
+_WORK_PER_SAVE = 20  # So saving takes a twentieth of the time at most.
+
+
+def _identity(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run may be extended, and its data may move."""
+    return LATER_SETTINGS | settings | {"rounds": None, "data": None}
+
+
+class Checkpoints:
+    def __init__(self, store: Store, folder: str, settings: Settings, fingerprint: str) -> None:
+        self._store, self._folder = store, f"{folder}/{CHECKPOINTS}"
+        self._settings = settings.model_dump(mode="json")
+        self._fingerprint = fingerprint
+        self._newest: str | None = None
+        self._due = 0.0
+        # The releases and devices that trained the rounds so far.
+        self.trained_with: set[str] = set()
+
+    def load(self, notify: Callable[[str], None]) -> Standing | None:
+        """The newest whole checkpoint, if there is one."""
+        names = filter(None, map(_NAME.fullmatch, self._store.names(self._folder)))
+        for round_, name in sorted(((int(name[1]), name[0]) for name in names), reverse=True):
+            try:
+                standing, about = read_checkpoint(self._store.read(f"{self._folder}/{name}") or b"")
+            except DamagedError:
+                notify(f"the checkpoint of round {round_} is damaged, and was passed over")
+                continue
+            if (
+                (_identity(about["settings"]), about["fingerprint"])
+                != (_identity(self._settings), self._fingerprint)
+            ) or standing.last.round > self._settings["rounds"]:
+                raise StorageError(f"{self._store}/{self._folder}/{name} is another trial's")
+            self._newest, self.trained_with = name, set(about["trained_with"])
+            return standing
+        return None
+
+    def save(self, standing: Standing, final: bool) -> None:
+        """Keeps the one before, unless the trial has ended. May skip one that is not `final`."""
+        start, name = time.monotonic(), f"round-{standing.last.round:06}.safetensors"
+        if not standing.last.round or (not final and (start < self._due or name == self._newest)):
+            return
+        about = {"settings": self._settings, "fingerprint": self._fingerprint}
+        about["trained_with"] = sorted(self.trained_with)
+        with self._store.writing(f"{self._folder}/{name}") as path:
+            write_checkpoint(path, standing, about)
+        for other in set(self._store.names(self._folder)) - {name, None if final else self._newest}:
+            # A killed writer leaves a hidden, partial file.
+            if _NAME.fullmatch(other) or other.startswith("."):
+                self._store.delete(f"{self._folder}/{other}")
+        end = time.monotonic()
+        self._newest, self._due = name, end + _WORK_PER_SAVE * (end - start)

@@ -1,0 +1,62 @@
+"""Whether a command continues the run that is stored, or asks for another one."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from fedrbn_ray._errors import InputError
+
+Manifest = Mapping[str, Any]
+
+
+def check_continues(stored: Manifest, asked: Manifest, where: object) -> None:
+    """The same trials on the same data, with at most more rounds and more seeds."""
+    # As the manifest would hold them: tuples become lists.
+    difference = _difference(stored, json.loads(json.dumps(asked)))
+    if difference:
+        latest = [stored, *stored.get("resumed", [])][-1]
+        raise InputError(
+            f"--resume cannot continue {where}: {difference}. "
+            f"It last ran with: {shlex.join(latest.get('arguments', []))}"
+        )
+
+
+def _difference(stored: Manifest, asked: Manifest) -> str | None:
+    if stored["command"] != asked["command"]:
+        return f"it was made by {stored['command']}, not by {asked['command']}"
+    old, new = stored["trials"], asked["trials"]
+    for name, trial in old.items():
+        # A setting that is in the name finds no twin, so the nearest trial stands in.
+        twin = new.get(name) or min(new.values(), key=lambda other: len(_changes(trial, other)))
+        if changes := _changes(trial, twin):
+            return f"for {name}, {', and '.join(changes)}"
+        if name not in new or _points(trial) != _points(twin):
+            return f"the space around {name} has changed"
+    known = {json.dumps(_points(trial, "seed"), sort_keys=True) for trial in old.values()}
+    for name in new.keys() - old.keys():
+        if json.dumps(_points(new[name], "seed"), sort_keys=True) not in known:
+            return f"{name} is new, and differs from its trials by more than the seed"
+    before, now = stored["data"], asked["data"]
+    for key in ("domains", "classes"):
+        if before[key] != now[key]:
+            return f"the data's {key} were {before[key]}, and are now {now[key]}"
+    if before["fingerprint"] != now["fingerprint"]:
+        return "the data's images or labels have changed"
+    return None
+
+
+def _changes(old: Manifest, new: Manifest) -> list[str]:
+    before, now = old["settings"], new["settings"]
+    return [
+        f"{name} was {before[name]} and is now {now[name]}"
+        for name in now
+        if name != "data"  # The fingerprint speaks for it.
+        and before[name] != now[name]
+        and not (name == "rounds" and now[name] > before[name])
+    ]
+
+
+def _points(trial: Manifest, *ignored: str) -> list[Manifest]:
+    blanks = dict.fromkeys(("data", "rounds", *ignored))
+    return [point | {"settings": point["settings"] | blanks} for point in trial["points"]]
