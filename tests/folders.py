@@ -26,7 +26,16 @@ ABOUT = {"command": "tune", "space": "space", "left_out": []}
 
 
 class Dictated:
-    def __init__(self, path, space, seeds=1, domains=("MNIST", "SVHN"), pixels="0" * 64, **flags):
+    def __init__(
+        self,
+        path,
+        space,
+        seeds=1,
+        domains=("MNIST", "SVHN"),
+        pixels="0" * 64,
+        resume=False,
+        **flags,
+    ):
         if ":" in space:
             (file := path.with_suffix(".yaml")).write_text(space)
             space = str(file)
@@ -36,7 +45,7 @@ class Dictated:
         data = {"fingerprint": pixels, "notes": [], "classes": list("0123456789")}
         about = {"created": "", "packages": {"torch": "", "ray": "", "fedrbn-ray": "1"}}
         about["data"] = data | {"domains": {name: {"pool": 100} for name in domains}}
-        self.folder = RunFolder(path, self.trials, ABOUT | about)
+        self.folder = RunFolder(path, self.trials, ABOUT | about, resume)
 
     def finish(self, trial, ra, val=50, device="cpu"):
         """ST users score 10 below `ra`, and each further test-time BN 1 more."""

@@ -125,6 +125,11 @@ def test_fedrob_is_left_out_for_large_images_unless_it_is_all_that_is_asked():
         make_trials(points, (), 10)
 
 
+def test_a_tiny_gpu_share_does_not_put_an_actor_for_every_core_on_one_device(sweep):
+    plan = make_plan(Launch(gpus_per_actor=0.01), [Node(128, 4)], sweep)
+    assert 8 < plan.actors * plan.concurrent_trials <= 16
+
+
 def test_work_is_balanced_by_cost():
     costs = [6, 6, 20, 6, 3, 20, 6, 6, 3]
     assert (longest(costs, 2), longest(costs, 3), longest(costs, 20)) == (38, 26, 20)

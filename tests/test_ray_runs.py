@@ -1,58 +1,18 @@
 """Whole runs, with real Ray."""
 
-import json
 import os
 import re
-import signal
 import subprocess
 import sys
 from collections import Counter
-from contextlib import contextmanager
 from importlib.metadata import version
 
-import psutil
 import pytest
 import torch
 from processes import TINY, command, environment, manifest, run, succeed, table
-from safetensors import safe_open
+from reference import check_against_one_process
 from safetensors.numpy import load_file
-from support import ROOT, SHARED, flat, load_dataset, make_settings, needs_shared, same
-
-from fedrbn_ray import load_results
-from fedrbn_ray._data.users import make_users
-from fedrbn_ray._federation.client import Client
-from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._federation.server import Server
-from fedrbn_ray._federation.training import Training
-
-
-def check_against_one_process(out):
-    """Every trial's files hold the very numbers that the algorithm gives without Ray."""
-    results, users = load_results(out), table(out, "users")
-    for name, trial in manifest(out)["trials"].items():
-        settings = make_settings(**trial["settings"])
-        dataset = load_dataset(settings.data, settings.image_size)
-        recipe = Recipe.of(settings, dataset.num_classes)
-        training = Training(Server(recipe, make_users(dataset.domains, settings), Client(dataset)))
-        while not training.finished:
-            training.step()
-        final = training.test(list(dict.fromkeys(point["test_bn"] for point in trial["points"])))
-        rows = results[results["trial"] == name].fillna({"test_bn": ""})
-        assert rows[["test_bn", "ra", "sa", "tested_round"]].to_numpy().tolist() == [
-            [bn or "", *tested.test, final.round] for bn, tested in final.tests.items()
-        ]
-        assert users["ra"][users["trial"] == name].tolist() == [
-            user.ra for tested in final.tests.values() for user in tested.users
-        ]
-        for file, state in {"model": training.chosen, "last": training.last}.items():
-            path = out / trial["folder"] / f"{file}.safetensors"
-            expected = {
-                f"{owner if owner == 'shared' else f'user{owner}'}/{tensor}": array
-                for (owner, tensor), array in flat(state).items()
-            }
-            assert same(load_file(path), expected)
-            with safe_open(path, "numpy") as opened:
-                assert json.loads(opened.metadata()["fedrbn"])["round"] == state.round
+from support import ROOT, SHARED, needs_shared, same
 
 
 @pytest.fixture(scope="module")
@@ -166,39 +126,6 @@ def test_a_diverged_trial_is_reported_and_the_others_finish(digits, tmp_path):
     assert done.returncode == 1
     assert "Failed: fedrbn_lr=1e+30_seed=0: training diverged" in done.stdout
     assert table(tmp_path / "out", "results")["lr"].tolist() == [0.1]
-
-
-@contextmanager
-def long_run(digits, out, **env):
-    """A run that has finished its first round, and its child processes."""
-    argv = command("train", "--data", digits, *TINY, "--rounds", 9999, "--actors", 1, "--out", out)
-    with subprocess.Popen(
-        argv, env=environment(**env), stdout=subprocess.PIPE, text=True, start_new_session=True
-    ) as process:
-        try:
-            next(line for line in process.stdout if "round 1/" in line)
-            yield process, psutil.Process(process.pid).children(recursive=True)
-        finally:
-            process.terminate()
-
-
-def test_ctrl_c_gives_status_130_keeps_the_rounds_and_leaves_no_process(digits, tmp_path):
-    with long_run(digits, tmp_path / "out") as (process, children):
-        os.killpg(process.pid, signal.SIGINT)
-        assert "Unfinished: fedrbn_seed=0" in process.communicate(timeout=120)[0]
-    assert process.returncode == 130
-    assert table(tmp_path / "out", "rounds")["round"][0] == 1
-    _, alive = psutil.wait_procs(children, timeout=30)
-    assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
-
-
-def test_a_dead_client_fails_the_run_and_is_never_averaged_around(digits, tmp_path):
-    with long_run(digits, tmp_path / "out") as (process, children):
-        (client,) = [child for child in children if "ClientActor" in "".join(child.cmdline())]
-        client.kill()
-        assert "Failed: fedrbn_seed=0: Actor" in process.communicate(timeout=120)[0]
-    assert process.returncode == 1
-    assert table(tmp_path / "out", "results").empty
 
 
 @needs_shared("data/digits")

@@ -1,0 +1,74 @@
+"""Time per user and peak memory, as users and rounds grow."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.contenders import Job, product
+
+_DOMAINS, _IMAGES = 5, 32  # Training images a user.
+_TIMED = {"warmup_rounds": 0, "eval_every": 0}
+_DIGIT_NET = {"model": "digit-net", "lr": 0.01} | _TIMED
+_FEW = _DIGIT_NET | {"users_per_domain": 4, "users_per_round": 2, "max_train": 32, "max_test": 4}
+_MEMORY = {
+    "digit-net, 500 users": _DIGIT_NET | {"users_per_domain": 100, "max_test": 100, "rounds": 2},
+    "small, 1,000 users": {"users_per_domain": 200, "rounds": 5},
+    "digit-net, 2 of 20 users a round, 6 rounds": _FEW | {"rounds": 6},
+    "digit-net, 2 of 20 users a round, 36 rounds": _FEW | {"rounds": 36},
+}
+
+
+def _write_noise(folder: Path, users_per_domain: int) -> None:
+    """Time does not depend on what the images show."""
+    rng = np.random.default_rng(0)
+    folder.mkdir()
+    for domain in range(_DOMAINS):
+        arrays = {}
+        for split, count in {"train": _IMAGES * users_per_domain, "test": users_per_domain}.items():
+            arrays[f"x_{split}"] = rng.integers(256, size=(count, 28, 28, 3), dtype=np.uint8)
+            arrays[f"y_{split}"] = np.arange(count) % 10
+        np.savez(folder / f"domain{domain}.npz", allow_pickle=False, **arrays)
+
+
+def _time_per_user(counts: list[int]) -> None:
+    print(f"The small model, with {_IMAGES} images a user and a fifth of the users AT")
+    times = []
+    for users in counts:
+        each = users // _DOMAINS
+        with tempfile.TemporaryDirectory() as folder:
+            _write_noise(data := Path(folder, "data"), each)
+            shares = {
+                "users_per_domain": each,
+                "val_ratio": 0,
+                "max_train": "all",
+                "max_test": "all",
+            }
+            # Small federations get more rounds, so that each is timed for a while.
+            job = Job(_TIMED | shares | {"data": data, "rounds": 1 + max(1, 2000 // users)})
+            outcome = product(job, Path(folder))
+        times.append(1000 * outcome.round_seconds / (each * _DOMAINS))
+        print(f"{users:,} users: {times[-1]:.2f} ms a user, {outcome.peak_bytes / 1e9:.2f} GB")
+    print(f"The slowest takes {max(times) / min(times):.2f} times as long a user as the fastest.")
+
+
+def _memory() -> None:
+    print("Peak memory on the built-in data")
+    for name, settings in _MEMORY.items():
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"{name}: {product(Job(settings), Path(folder)).peak_bytes / 1e9:.2f} GB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("--only", choices=("time", "memory"), help="default: both")
+    only = parser.parse_args().only
+    if only != "memory":
+        _time_per_user([50, 500, 5000])
+    if only != "time":
+        _memory()
+
+
+if __name__ == "__main__":
+    main()
