@@ -7,7 +7,7 @@ sweep: install
 	$(BIN)/python -m fedrbn_ray.tune --space lambda $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,13 +3,14 @@
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.contenders import Job, product
 
 _DOMAINS, _IMAGES = 5, 32  # Training images a user.
-_TIMED = {"warmup_rounds": 0, "eval_every": 0}
+_TIMED: dict[str, Any] = {"warmup_rounds": 0, "eval_every": 0}
 _DIGIT_NET = {"model": "digit-net", "lr": 0.01} | _TIMED
 _FEW = _DIGIT_NET | {"users_per_domain": 4, "users_per_round": 2, "max_train": 32, "max_test": 4}
 _MEMORY = {
@@ -25,11 +26,9 @@ def _write_noise(folder: Path, users_per_domain: int) -> None:
     rng = np.random.default_rng(0)
     folder.mkdir()
     for domain in range(_DOMAINS):
-        arrays = {}
-        for split, count in {"train": _IMAGES * users_per_domain, "test": users_per_domain}.items():
-            arrays[f"x_{split}"] = rng.integers(256, size=(count, 28, 28, 3), dtype=np.uint8)
-            arrays[f"y_{split}"] = np.arange(count) % 10
-        np.savez(folder / f"domain{domain}.npz", allow_pickle=False, **arrays)
+        count = _IMAGES * users_per_domain * 5 // 4  # A fifth becomes the test split.
+        images = rng.integers(256, size=(count, 28, 28, 3), dtype=np.uint8)
+        np.savez(folder / f"domain{domain}.npz", images=images, labels=np.arange(count) % 2)
 
 
 def _time_per_user(counts: list[int]) -> None:
@@ -43,7 +42,7 @@ def _time_per_user(counts: list[int]) -> None:
                 "users_per_domain": each,
                 "val_ratio": 0,
                 "max_train": "all",
-                "max_test": "all",
+                "max_test": each,
             }
             # Small federations get more rounds, so that each is timed for a while.
             job = Job(_TIMED | shares | {"data": data, "rounds": 1 + max(1, 2000 // users)})

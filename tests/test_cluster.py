@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 from moto.server import ThreadedMotoServer
@@ -27,6 +26,16 @@ with start_local(Node(cpus=1, gpus=0)) as address:
     for _ in sys.stdin:
         print(len(live_nodes()), flush=True)
 """
+# `ray start --address` refuses to stay on loopback.
+SECOND_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+options = RayParams(gcs_address=sys.argv[1], num_cpus=1, node_ip_address="127.0.0.1")
+node = Node(options, head=False)
+signal.pause()
+"""
 
 
 @contextmanager
@@ -42,8 +51,7 @@ def two_nodes(folder):
             print(file=head.stdin, flush=True)
             return int(head.stdout.readline())
 
-        ray = Path(sys.executable).with_name("ray")
-        argv = [ray, "start", "--block", f"--address={address}", "--num-cpus=1"]
+        argv = [sys.executable, "-c", SECOND_NODE, address]
         with Running(argv, folder, RAY_AUTH_MODE="token", **LOOPBACK) as second:
             wait_until(lambda: second.process.poll() is not None or nodes() == 2)
             assert second.process.poll() is None, second.process.stdout.read()

@@ -63,10 +63,13 @@ def write_checkpoint(path: Path, standing: Standing, about: dict[str, Any]) -> N
     tensors = _pack("last", last) | {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
     if best and best.round != last.round:
         tensors |= _pack("best", best)
+    path.touch()
+    usual = path.stat().st_mode  # safetensors would leave it to its owner alone.
     try:
         safetensors.numpy.save_file(tensors | {"crc32": np.array(_crc(tensors))}, path)
     except SafetensorError as error:  # Its word for a full disk, too.
         raise OSError(str(error)) from None
+    path.chmod(usual)
 
 
 def read_checkpoint(content: bytes) -> tuple[Standing, dict[str, Any]]:

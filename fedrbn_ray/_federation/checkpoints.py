@@ -10,7 +10,7 @@ from fedrbn_ray._federation.checkpoint_file import DamagedError, read_checkpoint
 from fedrbn_ray._federation.training import Standing
 from fedrbn_ray._records import CHECKPOINTS, LATER_SETTINGS
 from fedrbn_ray._settings.schema import Settings
-from fedrbn_ray._storage.store import Store
+from fedrbn_ray._storage.store import PARTIAL, Store
 
 _NAME = re.compile(r"round-(\d+)\.safetensors")
 _WORK_PER_SAVE = 20  # So saving takes a twentieth of the time at most.
@@ -59,8 +59,8 @@ class Checkpoints:
         with self._store.writing(f"{self._folder}/{name}") as path:
             write_checkpoint(path, standing, about)
         for other in set(self._store.names(self._folder)) - {name, None if final else self._newest}:
-            # A killed writer leaves a hidden, partial file.
-            if _NAME.fullmatch(other) or other.startswith("."):
+            # A killed writer leaves a partial file, ours or safetensors'.
+            if _NAME.fullmatch(other) or other.startswith((PARTIAL, ".tmp")):
                 self._store.delete(f"{self._folder}/{other}")
         end = time.monotonic()
         self._newest, self._due = name, end + _WORK_PER_SAVE * (end - start)
