@@ -34,6 +34,7 @@ class Dictated:
         domains=("MNIST", "SVHN"),
         pixels="0" * 64,
         resume=False,
+        release="1",
         **flags,
     ):
         if ":" in space:
@@ -43,7 +44,7 @@ class Dictated:
         points = resolve(flags, space=load_space(space), seeds=seeds)[1]
         self.trials = make_trials(points, self.domains, 10)
         data = {"fingerprint": pixels, "notes": [], "classes": list("0123456789")}
-        about = {"created": "", "packages": {"torch": "", "ray": "", "fedrbn-ray": "1"}}
+        about = {"created": "", "packages": {"torch": "", "ray": "", "fedrbn-ray": release}}
         about["data"] = data | {"domains": {name: {"pool": 100} for name in domains}}
         self.folder = RunFolder(path, self.trials, ABOUT | about, resume)
 

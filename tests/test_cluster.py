@@ -122,6 +122,18 @@ def test_a_sweep_in_a_bucket_is_extended_and_holds_the_same_bits(digits, tmp_pat
     assert missing.returncode == 2 and "s3://none/a" in missing.stderr
 
 
+def test_an_upload_that_is_cut_short_replaces_nothing(bucket, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    store = open_store(bucket("cut"))
+    store.write("manifest.json", b"precious")
+    monkeypatch.setattr("shutil.copyfileobj", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        store.write("manifest.json", b"new")
+    assert store.read("manifest.json") == b"precious"
+
+
 def test_a_bucket_has_one_writer_and_a_dead_one_is_replaced(bucket, monkeypatch):
     monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.2)
     store = open_store(bucket("locked"))

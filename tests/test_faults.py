@@ -70,6 +70,21 @@ def test_clients_that_keep_dying_fail_the_trial_and_are_never_averaged_around(di
     assert "--batch-size" in output and table(out, "rounds").empty
 
 
+def test_a_table_that_cannot_be_written_stops_the_run_with_one_line(digits, tmp_path):
+    out = tmp_path / "out"
+    flags = ["--data", digits, *SIX_USERS, "--rounds", 9999, "--actors", 1, "--out", out]
+    with Running(command("train", *flags), out) as doomed:
+        doomed.advance(3)
+        (out / "kept.csv").hardlink_to(out / "rounds.csv")
+        (out / "folder").symlink_to(tmp_path)
+        (out / "folder").rename(out / "rounds.csv")
+        output, status = doomed.end()
+    assert status == 1 and "Traceback" not in output and "To go on" in output
+    assert output.endswith(f"error: cannot write {out}/rounds.csv: Is a directory\n")
+    saved = max(int(path.stem[6:]) for path in out.glob("checkpoints/round-*"))
+    assert 1 <= saved <= table(out, "kept")["round"].max()
+
+
 def test_more_rounds_and_seeds_give_what_the_longer_sweep_would_have(digits, tmp_path):
     (tmp_path / "space.yaml").write_text("method: [fedrbn, fedrob]\nimage_size: 8")
     argv = command("tune", "--space", "space.yaml", "--data", digits, *TINY, "--out", "out")

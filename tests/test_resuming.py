@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from folders import Dictated
+from folders import Dictated, printed
 from pandas.testing import assert_frame_equal
 from processes import manifest, table
 from ray.exceptions import ActorDiedError, RayTaskError
@@ -70,6 +70,18 @@ def test_an_extended_trial_has_no_result_until_it_ends_again(half_done):
     Dictated(half_done, SPACE, seeds=2, resume=True, rounds=30)
     assert load_results(half_done).empty and table(half_done, "users").empty
     assert table(half_done, "rounds")["val_ra"].isna().tolist() == [True]
+    assert load_results(half_done / "before-resume-1")["ra"].tolist() == [0.1 + 0.2]
+    Dictated(half_done, SPACE, seeds=2, resume=True, rounds=2)
+    with pytest.raises(InputError, match="rounds was 2 and is now 1"):
+        Dictated(half_done, SPACE, seeds=2, resume=True, rounds=1)
+
+
+def test_seeds_from_two_releases_are_remarked_on(half_done):
+    run = Dictated(half_done, SPACE, seeds=2, resume=True, release="2")
+    run.finish(run.trials[0], 7)
+    assert "These results come from fedrbn-ray 1 on cpu and fedrbn-ray 2 on cpu." in printed(
+        half_done
+    )
 
 
 def test_rows_that_a_kill_left_half_done_are_dropped(half_done):

@@ -95,6 +95,8 @@ def run_experiment(
         left = [trial for trial in trials if not folder.is_finished(trial)]
         if len(left) < len(trials):
             console.print(f"Resuming: {len(trials) - len(left)} of {len(trials)} trials are done")
+        if folder.superseded:
+            console.print(f"Extending: the tables so far are kept in {folder.superseded}/")
         if left:
             plan = make_plan(launch, nodes, left)
             console.print(_summary(left, left_out, listing, plan))
@@ -104,9 +106,9 @@ def run_experiment(
                 local = None if launch.address else nodes[0]
                 _train(left, dataset, origin["data"]["fingerprint"], plan, local, store, folder)
         finally:
-            _print_results(folder.path, shown, space)
             if not folder.finished:
                 print("To go on:", _resume_command(about["command"], out, launch, resume))
+            _print_results(folder.path, shown, space)
             with suppress(StorageError):
                 folder.upload(LOG)
         if space:  # Not after Ctrl-C, which should end the command at once.

@@ -184,8 +184,10 @@ def _mixed(cells: Sequence[Cell]) -> list[str]:
     sources = set()
     for outcome in (outcome for cell in cells for outcome in cell.finished):
         manifest = outcome.run.manifest
-        for actor in manifest["trials"][outcome.trial].get("actors", [])[:1]:
-            sources.add(f"fedrbn-ray {manifest['packages']['fedrbn-ray']} on {actor['device']}")
+        trial = manifest["trials"][outcome.trial]
+        release = (trial.get("packages") or manifest["packages"])["fedrbn-ray"]
+        for actor in trial.get("actors", [])[:1]:
+            sources.add(f"fedrbn-ray {release} on {actor['device']}")
     return [f"These results come from {' and '.join(sorted(sources))}."] * (len(sources) > 1)
 
 

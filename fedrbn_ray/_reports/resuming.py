@@ -10,10 +10,12 @@ from fedrbn_ray._errors import InputError
 Manifest = Mapping[str, Any]
 
 
-def check_continues(stored: Manifest, asked: Manifest, where: object) -> None:
-    """The same trials on the same data, with at most more rounds and more seeds."""
+def check_continues(
+    stored: Manifest, asked: Manifest, reached: Mapping[str, int], where: object
+) -> None:
+    """The same trials on the same data, with at most more seeds and another number of rounds."""
     # As the manifest would hold them: tuples become lists.
-    difference = _difference(stored, json.loads(json.dumps(asked)))
+    difference = _difference(stored, json.loads(json.dumps(asked)), reached)
     if difference:
         latest = [stored, *stored.get("resumed", [])][-1]
         raise InputError(
@@ -22,14 +24,17 @@ def check_continues(stored: Manifest, asked: Manifest, where: object) -> None:
         )
 
 
-def _difference(stored: Manifest, asked: Manifest) -> str | None:
+def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -> str | None:
     if stored["command"] != asked["command"]:
         return f"it was made by {stored['command']}, not by {asked['command']}"
     old, new = stored["trials"], asked["trials"]
     for name, trial in old.items():
         # A setting that is in the name finds no twin, so the nearest trial stands in.
-        twin = new.get(name) or min(new.values(), key=lambda other: len(_changes(trial, other)))
-        if changes := _changes(trial, twin):
+        done = (
+            trial["settings"]["rounds"] if trial["status"] == "finished" else reached.get(name, 0)
+        )
+        twin = new.get(name) or min(new.values(), key=lambda t: len(_changes(trial, t, done)))
+        if changes := _changes(trial, twin, done):
             return f"for {name}, {', and '.join(changes)}"
         if name not in new or _points(trial) != _points(twin):
             return f"the space around {name} has changed"
@@ -46,14 +51,14 @@ def _difference(stored: Manifest, asked: Manifest) -> str | None:
     return None
 
 
-def _changes(old: Manifest, new: Manifest) -> list[str]:
+def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
     before, now = old["settings"], new["settings"]
     return [
         f"{name} was {before[name]} and is now {now[name]}"
         for name in now
         if name != "data"  # The fingerprint speaks for it.
         and before[name] != now[name]
-        and not (name == "rounds" and now[name] > before[name])
+        and not (name == "rounds" and now[name] > rounds_done)
     ]
 
 

@@ -123,6 +123,8 @@ class RunFolder:
         self._local, self._remote = Folder(self.path), remote
         self._results: dict[str, list[Row]] = {}
         self._last_round: dict[str, int] = {}
+        self._packages = about.get("packages")
+        self.superseded: str | None = None  # Where results went that more rounds will replace.
         self._trials: dict[str, dict[str, Any]] = {
             trial.name: {
                 "status": "unfinished",
@@ -135,6 +137,7 @@ class RunFolder:
             for trial in trials
         }
         self._manifest = {"format_version": FORMAT_VERSION, **about, "trials": self._trials}
+        self._known = set(self._trials)
         store = remote or self._local
         check_usable(store, resume)
         if resume and (stored := store.read(MANIFEST)) is not None:
@@ -165,27 +168,33 @@ class RunFolder:
                 self._remote.write(name, path.read_bytes())
 
     def _take_up(self, stored: dict[str, Any], store: Store) -> None:
-        check_continues(stored, self._manifest, store)
         alphas = [f"{folder}/{ALPHA}" for folder in self.trial_folders.values()]
         for name in (*_COLUMNS, LOG, *alphas) if self._remote else ():
             if (content := store.read(name)) is not None:
                 self._local.write(name, content)
+        self._known = stored["trials"].keys() | self._trials.keys()
         tables = {name: self._rows(name) for name in _COLUMNS}  # A damaged one stops all writing.
+
+        self._last_round = {row["trial"]: int(row["round"]) for row in tables[ROUNDS]}
+        check_continues(stored, self._manifest, self._last_round, store)
 
         results: dict[str, list[Row]] = {}
         for row in tables[RESULTS]:
             results.setdefault(row["trial"], []).append(row | lacking_settings(row))
+        with_users = {row["trial"] for row in tables[USERS]}
         for name, old in stored["trials"].items():
             extended = old["settings"]["rounds"] < self._trials[name]["settings"]["rounds"]
-            if old["status"] == "finished" and name in results and not extended:
+            whole = old["status"] == "finished" and name in results.keys() & with_users
+            if whole and not extended:
                 self._trials[name], self._results[name] = old, results[name]
             else:
+                if whole:
+                    self.superseded = f"before-resume-{len(stored.get('resumed', [])) + 1}"
                 self._trials[name] |= {
                     key: old[key] for key in ("started", "notices") if key in old
                 }
         for row in tables[ROUNDS]:
             settings, round_ = self._trials[row["trial"]]["settings"], int(row["round"])
-            self._last_round[row["trial"]] = round_
             if round_ < settings["rounds"] and round_ % (settings["eval_every"] or 1):
                 row |= {"val_ra": "", "val_sa": ""}  # It was the last round, and is no more.
 
@@ -194,6 +203,9 @@ class RunFolder:
         }
         resumed = [*stored.get("resumed", []), now]
         self._manifest = stored | {"trials": self._trials, "resumed": resumed}
+        if self.superseded and MANIFEST not in store.names(self.superseded):
+            for name in (*_COLUMNS, MANIFEST):
+                self._write(f"{self.superseded}/{name}", store.read(name) or b"")
         # The manifest last: it must never give an old result a new number of rounds.
         self._write_results()
         self._rewrite(USERS, tables[USERS], lambda row: row["trial"] in self._results)
@@ -243,7 +255,9 @@ class RunFolder:
             for bn, tested in report.tests.items()
         ]
         self._write_results()
-        self._trials[trial.name].update(status="finished", actors=[a._asdict() for a in actors])
+        self._trials[trial.name].update(
+            status="finished", actors=[a._asdict() for a in actors], packages=self._packages
+        )
         self._write_manifest()
 
     def on_notice(self, trial: Trial, notice: str) -> None:
@@ -263,7 +277,7 @@ class RunFolder:
         rows = list(csv.DictReader(io.StringIO(text)))
         for row in rows:
             whole = row.keys() <= set(_COLUMNS[name]) and None not in row.values()
-            if not (whole and row.get("trial") in self._trials and row.get("round", "1").isdigit()):
+            if not (whole and row.get("trial") in self._known and row.get("round", "1").isdigit()):
                 raise InputError(f"{self._remote or self.path}/{name} is damaged, or was edited")
         return rows
 

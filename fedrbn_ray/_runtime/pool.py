@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
+from ray.exceptions import GetTimeoutError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fedrbn_ray._data.dataset import Dataset
@@ -100,7 +101,8 @@ class ActorPool:
         if not done:
             if seconds:
                 return None
-            raise ClientsLostError(f"no client actor started within {_SECONDS_FOR_ANY} seconds")
+            # A loss, so that the trial is sized anew.
+            raise GetTimeoutError(f"no client actor started within {_SECONDS_FOR_ANY} seconds")
         member = waiting[done[0]]
         calls.pop(done[0], None)
         try:

@@ -5,7 +5,7 @@ import pickle
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 
 from fedrbn_ray._data.dataset import Dataset
+from fedrbn_ray._errors import StorageError
 from fedrbn_ray._records import Observer, Trial
 from fedrbn_ray._runtime.causes import describe
 from fedrbn_ray._runtime.cluster import live_nodes
@@ -43,7 +44,12 @@ def run_trials(
             relay.give_up(f"no node had room for a client actor for {_SECONDS_FOR_NODES} seconds")
             return
         plan = replace(context.plan, actors=min(context.plan.actors, room))
-        _one_pass(relay, replace(context, plan=plan), room)
+        try:
+            _one_pass(relay, replace(context, plan=plan), room)
+        except Exception:
+            if relay.storage_error:  # Tune has buried it in a traceback.
+                raise relay.storage_error from None
+            raise
 
 
 def _wait_for_room(plan: Plan) -> int:
@@ -107,6 +113,7 @@ class _Relay(tune.Callback):
     def __init__(self, trials: Sequence[Trial], observers: Sequence[Observer]) -> None:
         self.left = {trial.name: trial for trial in trials}
         self.running: set[str] = set()
+        self.storage_error: StorageError | None = None
         self._observers = observers
         self._deaths: Counter[str] = Counter()
         self._furthest: Counter[str] = Counter()
@@ -121,8 +128,7 @@ class _Relay(tune.Callback):
 
     def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
         self.running.add(_name(trial))
-        for observer in self._observers:
-            observer.on_start(self.left[_name(trial)])
+        self._tell(lambda observer: observer.on_start(self.left[_name(trial)]))
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
@@ -133,13 +139,12 @@ class _Relay(tune.Callback):
         if report := result.get("round_report"):
             if report.round > self._furthest[name]:
                 self._furthest[name], self._deaths[name] = report.round, 0
-            for observer in self._observers:
-                observer.on_round(ours, report)
+            self._tell(lambda observer: observer.on_round(ours, report))
         elif "failure" in result:
             self._fail(name, result["failure"])
         else:
-            for observer in self._observers:
-                observer.on_finish(ours, result["final_report"], result["placements"])
+            final, placements = result["final_report"], result["placements"]
+            self._tell(lambda observer: observer.on_finish(ours, final, placements))
             self._end(name)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
@@ -150,15 +155,21 @@ class _Relay(tune.Callback):
         if self._deaths[name] > _RETRIES:
             self._fail(name, f"its driver died {self._deaths[name]} times: {_cause(trial)}")
         else:
-            self._notify(name, "its driver died, so it will start again from its checkpoint")
+            self._notify(name, "its driver died, and it goes on after the trials that wait")
+
+    def _tell(self, call: Callable[[Observer], None]) -> None:
+        try:
+            for observer in self._observers:
+                call(observer)
+        except StorageError as error:
+            self.storage_error = error
+            raise  # Before the next step saves a round that rounds.csv lacks.
 
     def _notify(self, name: str, notice: str) -> None:
-        for observer in self._observers:
-            observer.on_notice(self.left[name], notice)
+        self._tell(lambda observer: observer.on_notice(self.left[name], notice))
 
     def _fail(self, name: str, cause: str) -> None:
-        for observer in self._observers:
-            observer.on_failure(self.left[name], cause)
+        self._tell(lambda observer: observer.on_failure(self.left[name], cause))
         self._end(name)
 
     def _end(self, name: str) -> None:

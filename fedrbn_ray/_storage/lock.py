@@ -44,6 +44,7 @@ def sole_writer(store: Store) -> Iterator[None]:
 def _lease(store: Store) -> Iterator[None]:
     """The holder keeps changing a file. Others watch it, and so need no common clock."""
     if seen := store.read(_LEASE):
+        print(f"Waiting to see whether another command still writes {store}", flush=True)
         for _ in range(_BEATS_MISSED):
             time.sleep(_BEAT_SECONDS)
             if (now := store.read(_LEASE)) is None:
@@ -53,7 +54,7 @@ def _lease(store: Store) -> Iterator[None]:
     token, ended = uuid.uuid4().hex.encode(), threading.Event()
 
     def ours() -> bool:
-        return (store.read(_LEASE) or token).startswith(token)
+        return (store.read(_LEASE) or b"").startswith(token)
 
     def beat() -> None:
         while not ended.wait(_BEAT_SECONDS):

@@ -108,8 +108,11 @@ class Bucket(Store):
         with storage_errors("write", f"{self}/{name}"), tempfile.TemporaryDirectory() as folder:
             yield (local := Path(folder, "upload"))
             filesystem, path = self._at(name)
-            with local.open("rb") as file, filesystem.open_output_stream(path, None) as stream:
+            # pyarrow completes an upload even when Ctrl-C cuts it short.
+            partial = f"{path.rpartition('/')[0]}/{PARTIAL}{uuid.uuid4().hex}"
+            with local.open("rb") as file, filesystem.open_output_stream(partial, None) as stream:
                 shutil.copyfileobj(file, stream, 2**23)
+            filesystem.move(partial, path)
 
     def read(self, name: str) -> bytes | None:
         with storage_errors("read", f"{self}/{name}"), suppress(FileNotFoundError):
