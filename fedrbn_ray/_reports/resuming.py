@@ -20,7 +20,7 @@ def check_continues(
         latest = [stored, *stored.get("resumed", [])][-1]
         raise InputError(
             f"--resume cannot continue {where}: {difference}. "
-            f"It last ran with: {shlex.join(latest.get('arguments', []))}"
+            f"It last ran with: {shlex.join(latest.get('arguments') or [])}"
         )
 
 
