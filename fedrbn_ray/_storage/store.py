@@ -1,5 +1,6 @@
 """A folder or an S3 prefix, in which a file appears whole or not at all."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -22,7 +23,8 @@ def storage_errors(verb: str, where: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(f"cannot {verb} {where}: {error.strerror or error}") from None
+        advice = "; free some space first" * (os.strerror(errno.ENOSPC) in str(error))
+        raise StorageError(f"cannot {verb} {where}: {error.strerror or error}{advice}") from None
 
 
 class Store(ABC):
