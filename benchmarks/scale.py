@@ -13,9 +13,12 @@ _DOMAINS, _IMAGES = 5, 32  # Training images a user.
 _TIMED: dict[str, Any] = {"warmup_rounds": 0, "eval_every": 0}
 _DIGIT_NET = {"model": "digit-net", "lr": 0.01} | _TIMED
 _FEW = _DIGIT_NET | {"users_per_domain": 4, "users_per_round": 2, "max_train": 32, "max_test": 4}
-_MEMORY = {
+_MEMORY: dict[str, dict[str, Any]] = {
     "digit-net, 500 users": _DIGIT_NET | {"users_per_domain": 100, "max_test": 100, "rounds": 2},
     "small, 1,000 users": {"users_per_domain": 200, "rounds": 5},
+    "digit-net, 5 users of 111 images, validated on 111 each, 3 rounds": _DIGIT_NET
+    | {"users_per_domain": 1, "at_domains": 1, "max_train": 111, "max_val": 111, "max_test": 111}
+    | {"eval_every": 1, "rounds": 3},
     "digit-net, 2 of 20 users a round, 6 rounds": _FEW | {"rounds": 6},
     "digit-net, 2 of 20 users a round, 36 rounds": _FEW | {"rounds": 36},
 }

@@ -53,7 +53,7 @@ def test_paper_macs_gives_column_t(benchmark, pool, images, tolerance, record_pr
             assert trial.paper_macs / 1e12 == pytest.approx(theirs, **tolerance)
             errors.append(abs(trial.paper_macs / 1e12 - theirs) / ("abs" in tolerance or theirs))
     assert len(errors) == 21
-    record_property("largest_error", max(errors))
+    record_property("largest_error", float(max(errors)))
 
 
 @needs_shared("published.csv")

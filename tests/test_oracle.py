@@ -80,6 +80,6 @@ def test_matches_the_released_code(oracle, case, paths, request, record_property
             ours[f"user{user.id}/attacked_logits_{bn}_bn"] = attacked.numpy()
 
     errors = {key: np.abs(ours[key] - a).max() for key, a in under(oracle, f"{case}/").items()}
-    record_property("largest_error", max(errors.values()))
+    record_property("largest_error", float(max(errors.values())))
     assert len(errors) >= 8 + 6 * 14
     assert {key: error for key, error in errors.items() if not error <= 1e-9} == {}
