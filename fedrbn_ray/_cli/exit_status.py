@@ -1,11 +1,26 @@
 """Exit status: 0 when all work finished, 2 for bad input, 130 for Ctrl-C, and 1 otherwise."""
 
 import io
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
 from fedrbn_ray._errors import DownloadError, InputError, StorageError
+
+_terminated = threading.Event()
+
+
+def stop_on_sigterm() -> None:
+    """As on Ctrl-C. Call it again once Ray is up, whose own handler drains the node for up to 30 s
+    and can then abort the process."""
+
+    def stop(*_: object) -> NoReturn:
+        _terminated.set()
+        raise KeyboardInterrupt  # The one exception that Ray's C++ lets through.
+
+    signal.signal(signal.SIGTERM, stop)
 
 
 def run_and_exit(command: Callable[[], bool]) -> NoReturn:
@@ -22,6 +37,6 @@ def run_and_exit(command: Callable[[], bool]) -> NoReturn:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        sys.exit(130)
+        print("terminated" if _terminated.is_set() else "interrupted", file=sys.stderr)
+        sys.exit(1 if _terminated.is_set() else 130)
     sys.exit(0 if finished else 1)

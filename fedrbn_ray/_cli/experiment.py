@@ -5,7 +5,6 @@ Imports are late where they cost seconds, so that `--help` and most mistakes ans
 
 import itertools
 import shlex
-import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedrbn_ray._cli.capture import output_to
+from fedrbn_ray._cli.exit_status import stop_on_sigterm
 from fedrbn_ray._errors import InputError, StorageError
 from fedrbn_ray._records import LeftOut, Trial
 from fedrbn_ray._reports.run_folder import LOG, REPORT, REPORT_FILES, RunFolder, check_usable
@@ -61,9 +61,9 @@ def run_experiment(
     trials = make_trials(points, listing.domains, len(listing.classes))
     launch = launch.model_copy(update={"address": launch.address or job_address()})
     console = make_console()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(number))
     with ExitStack() as stack:
         nodes = stack.enter_context(join(launch.address)) if launch.address else [local_node()]
+        stop_on_sigterm()
         plan = make_plan(launch, nodes, trials)
         if dry_run:
             console.print(_summary(trials, left_out, listing, plan))
@@ -140,6 +140,7 @@ def _train(
         progress = stack.enter_context(Progress(terminal, trials, plan.concurrent_trials))
         if local:
             stack.enter_context(start_local(local))
+            stop_on_sigterm()
         from fedrbn_ray._runtime.driver import SweepContext
         from fedrbn_ray._runtime.sweep import run_trials, share
 
