@@ -110,13 +110,13 @@ def run_experiment(
                 print("To go on:", _resume_command(about["command"], out, launch, resume))
             _print_results(folder.path, shown, space)
             with suppress(StorageError):
-                folder.upload(LOG)
+                folder.files.upload(LOG)
         if space:  # Not after Ctrl-C, which should end the command at once.
             from fedrbn_ray._reports.cells import gather
             from fedrbn_ray._reports.report import write_report
 
             write_report(gather([folder.path]))
-            folder.upload(REPORT, REPORT_FILES)
+            folder.files.upload(REPORT, REPORT_FILES)
             console.print(f"Report: {shown.rstrip('/')}/{REPORT}")
     return folder.finished
 

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,8 +26,9 @@ from fedrbn_ray._records import (
 )
 from fedrbn_ray._reports.manifest import lacking_settings, parse_manifest
 from fedrbn_ray._reports.resuming import check_continues
+from fedrbn_ray._reports.run_files import Row, RunFiles
 from fedrbn_ray._settings.schema import Settings
-from fedrbn_ray._storage.store import Folder, Store, storage_errors
+from fedrbn_ray._storage.store import Folder, Store
 
 RESULTS, ROUNDS, USERS = "results.csv", "rounds.csv", "users.csv"
 LOG, TRIALS = "ray.log", "trials"
@@ -36,8 +37,6 @@ _OURS = (
     *(MANIFEST, RESULTS, ROUNDS, USERS, LOG, TRIALS, CHECKPOINTS, ALPHA, REPORT, REPORT_FILES),
     *("model.safetensors", "last.safetensors"),
 )
-
-Row = dict[str, Any]
 
 _KEY = ["trial", "method", "lambda", "seed"]
 _COLUMNS = {
@@ -79,15 +78,6 @@ def check_usable(store: Store, resume: bool = False) -> None:
             )
 
 
-def _csv(name: str, rows: Iterable[dict[str, Any]], header: bool) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS[name], lineterminator="\n")
-    if header:
-        writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue().encode()
-
-
 def _key(trial: Trial) -> dict[str, Any]:
     return {"trial": trial.name} | {name: trial.effective[name] for name in _KEY[1:]}
 
@@ -120,7 +110,7 @@ class RunFolder:
         remote: Store | None = None,
     ) -> None:
         self.path = path.absolute()
-        self._local, self._remote = Folder(self.path), remote
+        self.files = RunFiles(self.path, remote, _COLUMNS)
         self._results: dict[str, list[Row]] = {}
         self._last_round: dict[str, int] = {}
         self._packages = about.get("packages")
@@ -137,15 +127,14 @@ class RunFolder:
             for trial in trials
         }
         self._manifest = {"format_version": FORMAT_VERSION, **about, "trials": self._trials}
-        self._known = set(self._trials)
-        store = remote or self._local
+        store = self.files.store
         check_usable(store, resume)
         if resume and (stored := store.read(MANIFEST)) is not None:
             self._take_up(parse_manifest(stored, store), store)
         else:
             self._write_manifest()
             for name in _COLUMNS:
-                self._write(name, _csv(name, [], header=True))
+                self.files.write_rows(name, [])
 
     @property
     def trial_folders(self) -> dict[str, str]:
@@ -158,23 +147,10 @@ class RunFolder:
     def finished(self) -> bool:
         return len(self._results) == len(self._trials)
 
-    def upload(self, *names: str) -> None:
-        """Copies local files, or the files in local folders, to the remote store."""
-        for name in names if self._remote else ():
-            path = self.path / name
-            if path.is_dir():
-                self.upload(*(f"{name}/{each.name}" for each in path.iterdir()))
-            elif self._remote and path.exists():
-                self._remote.write(name, path.read_bytes())
-
     def _take_up(self, stored: dict[str, Any], store: Store) -> None:
         alphas = [f"{folder}/{ALPHA}" for folder in self.trial_folders.values()]
-        for name in (*_COLUMNS, LOG, *alphas) if self._remote else ():
-            if (content := store.read(name)) is not None:
-                self._local.write(name, content)
-        self._known = stored["trials"].keys() | self._trials.keys()
-        tables = {name: self._rows(name) for name in _COLUMNS}  # A damaged one stops all writing.
-
+        self.files.download(*_COLUMNS, LOG, *alphas)
+        tables = {name: self.files.read_rows(name, stored["trials"]) for name in _COLUMNS}
         self._last_round = {row["trial"]: int(row["round"]) for row in tables[ROUNDS]}
         check_continues(stored, self._manifest, self._last_round, store)
 
@@ -205,11 +181,11 @@ class RunFolder:
         self._manifest = stored | {"trials": self._trials, "resumed": resumed}
         if self.superseded and MANIFEST not in store.names(self.superseded):
             for name in (*_COLUMNS, MANIFEST):
-                self._write(f"{self.superseded}/{name}", store.read(name) or b"")
+                self.files.write(f"{self.superseded}/{name}", store.read(name) or b"")
         # The manifest last: it must never give an old result a new number of rounds.
         self._write_results()
-        self._rewrite(USERS, tables[USERS], lambda row: row["trial"] in self._results)
-        self._rewrite(ROUNDS, tables[ROUNDS], lambda row: True)
+        self.files.write_rows(USERS, (r for r in tables[USERS] if r["trial"] in self._results))
+        self.files.write_rows(ROUNDS, tables[ROUNDS])
         self._write_manifest()
 
     def on_start(self, trial: Trial) -> None:
@@ -219,16 +195,14 @@ class RunFolder:
 
     def on_round(self, trial: Trial, report: RoundReport) -> None:
         if report.round <= self._last_round.get(trial.name, 0):  # It fell back to a checkpoint.
-            self._rewrite(
-                ROUNDS,
-                self._rows(ROUNDS),
-                lambda row: row["trial"] != trial.name or int(row["round"]) < report.round,
-            )
+            rows = self.files.read_rows(ROUNDS, self._trials)
+            kept = (r for r in rows if r["trial"] != trial.name or int(r["round"]) < report.round)
+            self.files.write_rows(ROUNDS, kept)
         self._last_round[trial.name] = report.round
         row = _key(trial) | {"round": report.round, "train_seconds": round(report.train_seconds, 4)}
         row["epoch_seconds"] = round(report.epoch_seconds, 4)
         losses = {f"{name}_loss": loss for name, loss in report.losses.items()}
-        self._append(ROUNDS, [row | losses | _val(report)])
+        self.files.append_rows(ROUNDS, [row | losses | _val(report)])
 
     def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None:
         notes = list(report.notes)
@@ -237,9 +211,13 @@ class RunFolder:
         if trial.settings.precision == "tf32" and any(actor.device == "cpu" for actor in actors):
             notes.append("TF32 needs CUDA, so training was in float32")
         for bn, tested in report.tests.items():
-            self._append(USERS, [_key(trial) | {"test_bn": bn} | u._asdict() for u in tested.users])
+            self.files.append_rows(
+                USERS, [_key(trial) | {"test_bn": bn} | u._asdict() for u in tested.users]
+            )
         if report.alpha:
-            self._write(f"{self._trials[trial.name]['folder']}/{ALPHA}", _alpha_csv(report.alpha))
+            self.files.write(
+                f"{self._trials[trial.name]['folder']}/{ALPHA}", _alpha_csv(report.alpha)
+            )
         common = {
             "trial": trial.name,
             **trial.effective,
@@ -270,35 +248,10 @@ class RunFolder:
             with suppress(StorageError):  # A full disk may be the very cause, which must be shown.
                 self._write_manifest()
 
-    def _rows(self, name: str) -> list[Row]:
-        """As text, so that no number changes. A half-written last line is left out."""
-        content = self._local.read(name) or b""
-        text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
-        rows = list(csv.DictReader(io.StringIO(text)))
-        for row in rows:
-            whole = row.keys() <= set(_COLUMNS[name]) and None not in row.values()
-            if not (whole and row.get("trial") in self._known and row.get("round", "1").isdigit()):
-                raise InputError(f"{self._remote or self.path}/{name} is damaged, or was edited")
-        return rows
-
-    def _rewrite(self, name: str, rows: list[Row], keep: Callable[[Row], bool]) -> None:
-        self._write(name, _csv(name, filter(keep, rows), header=True))
-
-    def _append(self, name: str, rows: list[Row]) -> None:
-        with storage_errors("write", self.path / name), (self.path / name).open("ab") as file:
-            file.write(_csv(name, rows, header=False))
-            file.flush()
-            os.fsync(file.fileno())
-        self.upload(name)
-
-    def _write(self, name: str, content: bytes) -> None:
-        self._local.write(name, content)
-        self.upload(name)
-
     def _write_results(self) -> None:
         # In the order of the space, whichever trial finished first.
         rows = (row for name in self._trials for row in self._results.get(name, ()))
-        self._write(RESULTS, _csv(RESULTS, rows, header=True))
+        self.files.write_rows(RESULTS, rows)
 
     def _write_manifest(self) -> None:
-        self._write(MANIFEST, json.dumps(self._manifest, indent=2).encode())
+        self.files.write(MANIFEST, json.dumps(self._manifest, indent=2).encode())

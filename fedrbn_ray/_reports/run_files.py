@@ -1,0 +1,68 @@
+"""The files that the command writes: in a local folder, and mirrored to a bucket if need be."""
+
+import csv
+import io
+import os
+from collections.abc import Container, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedrbn_ray._errors import InputError
+from fedrbn_ray._storage.store import Folder, Store, storage_errors
+
+Row = dict[str, Any]
+
+
+class RunFiles:
+    def __init__(self, path: Path, remote: Store | None, columns: Mapping[str, list[str]]) -> None:
+        """`columns` has those of each table."""
+        self._local, self._remote, self._columns = Folder(path), remote, columns
+        self.store = remote or self._local
+
+    def write(self, name: str, content: bytes) -> None:
+        self._local.write(name, content)
+        self.upload(name)
+
+    def write_rows(self, name: str, rows: Iterable[Row]) -> None:
+        self.write(name, self._csv(name, rows, header=True))
+
+    def append_rows(self, name: str, rows: Iterable[Row]) -> None:
+        path = self._local.path / name
+        with storage_errors("write", path), path.open("ab") as file:
+            file.write(self._csv(name, rows, header=False))
+            file.flush()
+            os.fsync(file.fileno())
+        self.upload(name)
+
+    def read_rows(self, name: str, trials: Container[str]) -> list[Row]:
+        """As text, so that no number changes. A half-written last line is left out."""
+        content = self._local.read(name) or b""
+        text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
+        rows = list(csv.DictReader(io.StringIO(text)))
+        for row in rows:
+            whole = row.keys() <= set(self._columns[name]) and None not in row.values()
+            if not (whole and row.get("trial", "") in trials and row.get("round", "1").isdigit()):
+                raise InputError(f"{self.store}/{name} is damaged, or was edited")
+        return rows
+
+    def upload(self, *names: str) -> None:
+        """Those of the files, and of the files in these folders, that exist."""
+        for name in names if self._remote else ():
+            path = self._local.path / name
+            if path.is_dir():
+                self.upload(*(f"{name}/{each.name}" for each in path.iterdir()))
+            elif path.exists():
+                self.store.write(name, path.read_bytes())
+
+    def download(self, *names: str) -> None:
+        for name in names if self._remote else ():
+            if (content := self.store.read(name)) is not None:
+                self._local.write(name, content)
+
+    def _csv(self, name: str, rows: Iterable[Row], header: bool) -> bytes:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns[name], lineterminator="\n")
+        if header:
+            writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue().encode()
