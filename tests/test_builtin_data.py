@@ -6,6 +6,7 @@ from support import load_dataset, make_settings
 
 from fedrbn_ray._data import builtin
 from fedrbn_ray._data.digit_domains import make_domains, mnist_halves
+from fedrbn_ray._data.loading import list_data
 from fedrbn_ray._data.users import make_users
 
 
@@ -68,3 +69,9 @@ def test_the_cache_is_read_and_a_damaged_one_gives_the_same_images(
     cache.write_bytes(content)
     assert load_dataset("builtin", 28).fingerprint() == dataset.fingerprint()
     assert builds == [1]
+
+
+def test_it_holds_a_thousand_users():
+    users = make_users(list_data("builtin").domains, make_settings(users_per_domain=200))
+    assert len(users) == 1000
+    assert min(min(len(user.train) - 1, len(user.val), len(user.test)) for user in users) == 1

@@ -35,7 +35,7 @@ def files(folder):
         ("train --lamb 1", "unrecognized arguments: --lamb 1; did you mean --lambda?"),
         ("tune", "required: --space"),
         ("tune --space lambda --seeds 0", "--seeds must be 1 or more"),
-        ("train --users-per-domain 5000", "198 is the limit"),
+        ("train --users-per-domain 5000", "200 is the limit"),
         ("train --gpus-per-actor 0.25", "do not fit"),
         ("train --preset digits", "run `fedrbn data fetch digits`"),
         ("train --at-domains each", "needs tune"),

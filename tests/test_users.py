@@ -83,7 +83,7 @@ def test_at_domains(wanted, expected):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"users_per_domain": 31}, "30 is the limit: a has 30 validation images"),
+        ({"users_per_domain": 31, "max_val": 30}, "30 is the limit: a has 30 validation images"),
         ({"users_per_domain": 61, "eval_every": 0}, "60 is the limit: a has 60 test images"),
         ({"max_train": 9}, "4 is the limit: a has 9 training images"),
         ({"at_domains": "d"}, "unknown domain 'd'"),

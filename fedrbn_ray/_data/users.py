@@ -88,7 +88,10 @@ def _splits(domain: Domain, settings: Settings) -> tuple[Rows, Rows, Rows]:
     rng = stream(settings.seed, "shares", domain.name)
     first = domain.pool[: limit(settings.pool_images, len(domain.pool))]
     pool = rng.permutation(np.asarray(first, np.int64))
-    val, train = np.split(pool, [nearest(settings.val_ratio, len(pool))])
+    # An image for every user, as long as that leaves each of them enough to train on.
+    least = min(settings.users_per_domain, len(pool) // (_LEAST_TRAIN + 1))
+    count = max(nearest(settings.val_ratio, len(pool)), least if settings.eval_every else 0)
+    val, train = np.split(pool, [count])
     # Every seed is tested on the same images; only who holds them changes.
     test = stream(0, "test images", domain.name).permutation(np.asarray(domain.test, np.int64))
     return (
