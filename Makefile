@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint benchmark install
+.PHONY: sweep test examples lint benchmark install
 
 sweep: install
 	$(BIN)/python -m fedrbn_ray.tune --space lambda $(ARGS)
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+examples: install
+	for example in examples/*.py; do $(BIN)/python $$example || exit; done
 
 lint: install
 	$(BIN)/ruff check .

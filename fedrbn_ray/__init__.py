@@ -1,7 +1,7 @@
 """Federated adversarial robustness experiments on Ray.
 
-The public interface is the commands, their flags, the files that they write, and `load_results`.
-Every module whose name starts with an underscore is private and may change in any release.
+The public interface is the commands, their flags, the files that they write, `load_results` and
+`fedrbn_ray.api`. Every module whose name starts with an underscore is private, and may change.
 """
 
 import os as _os

@@ -2,11 +2,18 @@
 
 import sys
 
-from fedrbn_ray import data, report, train, tune
+from fedrbn_ray import data, evaluate, export, report, train, tune
 from fedrbn_ray._cli.exit_status import run_and_exit
 from fedrbn_ray._errors import InputError, unknown
 
-_COMMANDS = {"tune": tune, "train": train, "report": report, "data": data}
+_COMMANDS = {
+    "tune": tune,
+    "train": train,
+    "evaluate": evaluate,
+    "report": report,
+    "export": export,
+    "data": data,
+}
 
 
 def _run() -> bool:
@@ -14,7 +21,7 @@ def _run() -> bool:
     if command in ("-h", "--help"):
         print("usage: fedrbn COMMAND [flags]\n")
         for name, module in _COMMANDS.items():
-            print(f"  {name:8}{module.__doc__}")
+            print(f"  {name:10}{module.__doc__}")
         print("\nfedrbn COMMAND --help lists a command's flags.")
         return True
     if command not in _COMMANDS:

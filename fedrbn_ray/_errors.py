@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class InputError(Exception):
@@ -24,8 +25,17 @@ class StorageError(Exception):
     """A run's file cannot be written or read: a full disk, say."""
 
 
+class EvaluationError(Exception):
+    """An attack failed on its actor."""
+
+
 class DivergedError(ArithmeticError):
     """Training left the finite numbers, so any score would be meaningless."""
+
+
+def require(package: str, what: str, extra: str) -> None:
+    if not find_spec(package):
+        raise InputError(f"{what} needs {package}: pip install 'fedrbn-ray[{extra}]'")
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> str:

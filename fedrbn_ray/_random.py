@@ -5,6 +5,7 @@ repeated piece of work can change a draw.
 """
 
 import hashlib
+import random
 
 import numpy as np
 
@@ -12,6 +13,16 @@ import numpy as np
 def stream_seed(seed: int, purpose: str, *place: int | str) -> int:
     key = "/".join(map(str, (seed, purpose, *place)))
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "big") >> 1
+
+
+def seed_globals(seed: int, purpose: str, *place: int | str) -> None:
+    """For the draws of a network or a method, which are handed no stream."""
+    import torch  # Late, since the reports do without.
+
+    key = stream_seed(seed, purpose, *place)
+    torch.manual_seed(key)
+    np.random.seed(key % 2**32)
+    random.seed(key)
 
 
 def stream(seed: int, purpose: str, *place: int | str) -> np.random.Generator:

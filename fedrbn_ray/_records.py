@@ -8,7 +8,18 @@ from fedrbn_ray._settings.schema import Settings
 FORMAT_VERSION = 1
 MANIFEST, CHECKPOINTS = "manifest.json", "checkpoints"
 # Settings that a stored run may lack, with the value that it ran under.
-LATER_SETTINGS = {"precision": "float32"}
+LATER_SETTINGS = {
+    "precision": "float32",
+    "label_skew": "none",
+    "label_concentration": 0.5,
+    "classes_per_user": 2,
+    "local_epochs": 1,
+    "lr_schedule": "constant",
+    "momentum": 0.0,
+    "weight_decay": 0.0,
+}
+# The same for a point or a result, where a setting that is not read is None.
+LATER_SETTINGS_READ = LATER_SETTINGS | {"label_concentration": None, "classes_per_user": None}
 
 
 class Score(NamedTuple):
@@ -42,12 +53,18 @@ class Trial:
     paper_macs: int
     user_costs: tuple[int, ...]  # The MACs of each user in a typical round.
     padded_images: int
-    forward_macs: int
+    image_costs: tuple[int, int]  # The MACs of one image, for an ST user and an AT user.
     weight_bytes: int
+    extendable: bool  # Its first rounds do not depend on how many there are.
 
     @property
     def test_bns(self) -> list[str | None]:
         return list(dict.fromkeys(point.test_bn for point in self.points))
+
+    @property
+    def code(self) -> list[str]:
+        """The method and the model, of which either may be the user's own."""
+        return [self.settings.method, self.settings.model]
 
     @property
     def work(self) -> int:
@@ -61,6 +78,13 @@ class RoundReport:
     losses: dict[str, float]
     val: Score | None
     epoch_seconds: float = 0
+
+    def metrics(self) -> dict[str, float]:
+        """By their columns in rounds.csv."""
+        times = {"train_seconds": self.train_seconds, "epoch_seconds": self.epoch_seconds}
+        losses = {f"{name}_loss": loss for name, loss in self.losses.items()}
+        val = {"val_ra": self.val.ra, "val_sa": self.val.sa} if self.val else {}
+        return {name: round(seconds, 4) for name, seconds in times.items()} | losses | val
 
 
 class UserReport(NamedTuple):
@@ -94,6 +118,13 @@ class FinalReport:
     alpha: Alpha | None
     notes: list[str]
 
+    def metrics(self) -> dict[str, float]:
+        return {
+            f"test_{name}" + f"_{bn}" * (len(self.tests) > 1): score
+            for bn, tested in self.tests.items()
+            for name, score in tested.test._asdict().items()
+        }
+
 
 class Placement(NamedTuple):
     """Where a client actor runs, as it sees it."""
@@ -116,5 +147,7 @@ class Observer(Protocol):
     def on_notice(self, trial: Trial, notice: str) -> None: ...
 
     def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None: ...
+
+    def on_stop(self, trial: Trial, round_: int, /) -> None: ...
 
     def on_failure(self, trial: Trial, cause: str) -> None: ...

@@ -21,9 +21,11 @@ def is_interactive(console: Console) -> bool:
 
 
 @contextmanager
-def progress_bar(title: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    title: str, total: int | None, done: int = 0, console: Console | None = None
+) -> Iterator[Callable[[int], None]]:
     """Yields the function that advances it. Anywhere but on a terminal it is plain lines."""
-    console = make_console()
+    console = console or make_console()
     if is_interactive(console):
         text = progress.TextColumn("{task.description}", markup=False)
         columns = (
@@ -31,7 +33,14 @@ def progress_bar(title: str, total: int | None, done: int = 0) -> Iterator[Calla
             progress.TaskProgressColumn(),
             progress.TimeRemainingColumn(),
         )
-        with progress.Progress(text, *columns, console=console, transient=True) as bar:
+        with progress.Progress(
+            text,
+            *columns,
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as bar:
             task = bar.add_task(title, total=total, completed=done)
             yield lambda amount: bar.advance(task, amount)
         return

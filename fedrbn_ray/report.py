@@ -17,7 +17,7 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     from fedrbn_ray._terminal import make_console
 
     console, folder = make_console(), results.runs[0].folder
-    print_tables(console, results, ["summary", "benchmark", "ablation"])
+    print_tables(console, results, ["summary", "benchmark", "ablation", "evaluations"])
     write_report(results)
     console.print(f"\nReport: {folder / REPORT} (tables and figures: {folder / REPORT_FILES})")
     return True

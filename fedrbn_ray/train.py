@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from fedrbn_ray._cli.exit_status import run_and_exit
 from fedrbn_ray._cli.experiment import run_experiment
-from fedrbn_ray._cli.flags import given_settings, make_parser
-from fedrbn_ray._settings.resolve import resolve
+from fedrbn_ray._cli.flags import given_settings, make_parser, parse
+from fedrbn_ray._settings.resolve import Request
 
 __all__: list[str] = []
 
 
 def _run(argv: Sequence[str] | None = None) -> bool:
-    arguments = make_parser("train", __doc__).parse_args(argv)
-    launch, points = resolve(given_settings(arguments), arguments.config)
-    return run_experiment(launch, points, None, arguments.dry_run, arguments.resume)
+    arguments = parse(make_parser("train", __doc__), argv)
+    request = Request(given_settings(arguments), arguments.config)
+    return run_experiment(request, arguments.dry_run, arguments.resume)[1]
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from fedrbn_ray._cli.exit_status import run_and_exit
 from fedrbn_ray._cli.experiment import run_experiment
-from fedrbn_ray._cli.flags import given_settings, make_parser
-from fedrbn_ray._settings.resolve import resolve
+from fedrbn_ray._cli.flags import given_settings, make_parser, parse
+from fedrbn_ray._settings.resolve import Request
 from fedrbn_ray._settings.spaces import builtin_spaces, load_space
 
 __all__: list[str] = []
@@ -18,10 +18,10 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     parser.add_argument(
         "--seeds", type=int, default=1, metavar="N", help="seeds, from --seed up (default: 1)"
     )
-    arguments = parser.parse_args(argv)
+    arguments = parse(parser, argv)
     space = load_space(arguments.space)
-    launch, points = resolve(given_settings(arguments), arguments.config, space, arguments.seeds)
-    return run_experiment(launch, points, space, arguments.dry_run, arguments.resume)
+    request = Request(given_settings(arguments), arguments.config, space, arguments.seeds)
+    return run_experiment(request, arguments.dry_run, arguments.resume)[1]
 
 
 if __name__ == "__main__":

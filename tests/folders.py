@@ -2,7 +2,7 @@
 
 import io
 
-from support import load_dataset
+from support import load_dataset, make_trials
 
 from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._data.loading import list_data
@@ -11,7 +11,7 @@ from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
 from fedrbn_ray._federation.training import Training
-from fedrbn_ray._federation.trials import make_trials
+from fedrbn_ray._federation.weights_file import weights_file
 from fedrbn_ray._records import FinalReport, Placement, RoundReport, Score, UserReport
 from fedrbn_ray._records import Tested as Scores
 from fedrbn_ray._reports.cells import gather
@@ -23,6 +23,14 @@ from fedrbn_ray._settings.spaces import load_space
 from fedrbn_ray._terminal import make_console
 
 ABOUT = {"command": "tune", "space": "space", "left_out": []}
+
+
+def space_of(path, space):
+    """By its name, or from its text."""
+    if ":" in space:
+        (file := path.with_suffix(".yaml")).write_text(space)
+        space = str(file)
+    return load_space(space)
 
 
 class Dictated:
@@ -37,11 +45,8 @@ class Dictated:
         release="1",
         **flags,
     ):
-        if ":" in space:
-            (file := path.with_suffix(".yaml")).write_text(space)
-            space = str(file)
         self.path, self.domains = path, [Domain(name, range(100), range(50)) for name in domains]
-        points = resolve(flags, space=load_space(space), seeds=seeds)[1]
+        points = resolve(flags, space=space_of(path, space), seeds=seeds)[1]
         self.trials = make_trials(points, self.domains, 10)
         data = {"fingerprint": pixels, "notes": [], "classes": list("0123456789")}
         about = {"created": "", "packages": {"torch": "", "ray": "", "fedrbn-ray": release}}
@@ -71,16 +76,18 @@ class Dictated:
 
 
 def trained(path, space, **flags):
-    points = resolve(flags, space=load_space(space))[1]
+    points = resolve(flags, space=space_of(path, space))[1]
     listing, dataset = list_data(flags["data"]), load_dataset(flags["data"], points[0].image_size)
-    trials = make_trials(points, dataset.domains, dataset.num_classes)
+    trials = make_trials(points, dataset.domains, dataset.num_classes, dataset.labels)
     folder = RunFolder(path, trials, ABOUT | provenance(listing, dataset, {}))
     for trial in trials:
         recipe = Recipe.of(trial.settings, dataset.num_classes)
-        users = make_users(dataset.domains, trial.settings)
+        users = make_users(dataset.domains, trial.settings, dataset.labels)
         training = Training(Server(recipe, users, Client(dataset)))
         while not training.finished:
             folder.on_round(trial, training.step())
+        weights = weights_file(training.chosen, trial.settings)
+        folder.files.write(f"{folder.trial_folders[trial.name]}/model.safetensors", weights)
         folder.on_finish(trial, training.test(trial.test_bns), [])
     return path
 

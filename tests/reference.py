@@ -23,7 +23,9 @@ def check_against_one_process(out, data=None):
         settings = make_settings(**trial["settings"])
         dataset = load_dataset(data or settings.data, settings.image_size)
         recipe = Recipe.of(settings, dataset.num_classes)
-        training = Training(Server(recipe, make_users(dataset.domains, settings), Client(dataset)))
+        training = Training(
+            Server(recipe, make_users(dataset.domains, settings, dataset.labels), Client(dataset))
+        )
         reports = [training.step() for _ in range(settings.rounds)]
         np.testing.assert_allclose(
             rounds[rounds["trial"] == name][["round", "val_ra"]],

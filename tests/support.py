@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from fedrbn_ray._data.dataset import Dataset
@@ -13,6 +14,8 @@ from fedrbn_ray._data.users import User
 from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
+from fedrbn_ray._federation.trials import Planner
+from fedrbn_ray._methods.base import Step, UserInfo
 from fedrbn_ray._settings.resolve import resolve
 
 ROOT = Path(__file__).parents[1]
@@ -26,6 +29,15 @@ def needs_shared(name):
 def make_settings(**values):
     _, (settings,) = resolve({key.rstrip("_"): value for key, value in values.items()})
     return settings
+
+
+def make_trials(points, domains, num_classes, labels=None):
+    return Planner(domains, num_classes, labels).plan(points)
+
+
+def make_step(f, x, y, attack, at, calibrate=True, received=None, kept=None, counts=(1, 1, 1)):
+    user, kept = UserInfo(0, "d", at, sum(counts), {}), {} if kept is None else kept
+    return Step(f, x, y, 1, user, torch.tensor(counts), calibrate, received or {}, kept, attack)
 
 
 def load_dataset(data, image_size=28):

@@ -10,6 +10,7 @@ from processes import TINY, Running, command, environment, manifest, run, succee
 from pyarrow import fs
 from reference import check_against_one_process
 
+from fedrbn_ray import load_results
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._storage import lock
 from fedrbn_ray._storage.store import open_store
@@ -35,6 +36,22 @@ from ray._private.parameter import RayParams
 options = RayParams(gcs_address=sys.argv[1], num_cpus=1, node_ip_address="127.0.0.1")
 node = Node(options, head=False)
 signal.pause()
+"""
+MINE = """
+import os
+from torch import nn
+from fedrbn_ray.api import FedRBN
+
+os.remove(__file__)
+
+class Mine(FedRBN):
+    beta: float = 1
+
+    def at_loss(self, step):
+        return self.beta * super().at_loss(step)
+
+def net(num_classes):
+    return nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(3 * 28 * 28, num_classes))
 """
 
 
@@ -62,7 +79,7 @@ def actor_nodes(out):
     return [{actor["node"] for actor in t["actors"]} for t in manifest(out)["trials"].values()]
 
 
-def test_two_nodes_and_then_one_give_the_same_bits(digits, tmp_path):
+def test_two_nodes_and_then_one_give_the_same_bits(digits, tmp_path, monkeypatch):
     flags = ["--data", "digits", *TINY, "--users-per-domain", 3, "--max-train", 30]
     with two_nodes(tmp_path) as (address, second):
         argv = command("train", *flags, "--address", address, "--actors", 3, "--out", "no")
@@ -71,7 +88,12 @@ def test_two_nodes_and_then_one_give_the_same_bits(digits, tmp_path):
 
         # As `ray job submit` starts it.
         job = {"RAY_ADDRESS": address, "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}", **LOOPBACK}
-        succeed(command("train", *flags, "--out", "whole"), tmp_path, **job)
+        # No node but the command's has the user's files.
+        (tmp_path / "mine.py").write_text(MINE)
+        own = ["--model", "mine:net", "--method", "mine:Mine", "--method.beta", 2]
+        succeed(command("train", *flags, *own, "--out", "whole"), tmp_path, **job)
+        (tmp_path / "mine.py").write_text(MINE)
+        monkeypatch.syspath_prepend(tmp_path)
         assert [len(nodes) for nodes in actor_nodes(tmp_path / "whole")] == [2]
         check_against_one_process(tmp_path / "whole", digits)
 
@@ -112,6 +134,7 @@ def test_a_sweep_in_a_bucket_is_extended_and_holds_the_same_bits(digits, tmp_pat
     assert "continued from round 3" in output and "Report: s3://runs/a/report.html" in output
     assert {path.name for path in tmp_path.iterdir()} == {"digits", "space.yaml"}
 
+    assert load_results(bucket("a"))["rounds"].tolist() == [5]
     (copy := tmp_path / "copy").mkdir()
     fs.copy_files("runs/a", str(copy), fs.FileSystem.from_uri(bucket("a"))[0])
     check_against_one_process(copy)

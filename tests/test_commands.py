@@ -40,6 +40,9 @@ def files(folder):
         ("train --preset digits", "run `fedrbn data fetch digits`"),
         ("train --at-domains each", "needs tune"),
         ("train --method fedrob --image-size 64", "0.6 GB matrix for each AT user"),
+        ("train --method trades --method.beta=x", "method.beta is 'x', but must be a number"),
+        ("evaluate old", "old is not a run folder"),
+        ("export old --user 0", "old is not a run folder"),
         ("report old", "old is not a run folder"),
         ("data show old", "old holds no domain"),
         ("data fetch digits --mirror 127.0.0.1:1", "must start with http://"),
@@ -68,14 +71,28 @@ def test_a_dry_run_lists_the_trials_and_writes_nothing(tmp_path):
 
 
 def test_every_flag_is_in_the_manual():
-    flags = set(re.findall(r"--[a-z-]+", succeed(command("tune", "--help")).stdout)) - {"--help"}
+    flags = set(re.findall(r"--[a-z][a-z-]*", succeed(command("tune", "--help")).stdout)) - {
+        "--help"
+    }
     assert flags == set(re.findall(r"--[a-z][a-z-]+", (ROOT / "docs/settings.md").read_text()))
 
 
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        (["tune", "train", "report", "data", "_reports.report", "_data.loading"], {"torch", "ray"}),
+        (
+            [
+                "tune",
+                "train",
+                "report",
+                "data",
+                "evaluate",
+                "export",
+                "_reports.report",
+                "_data.loading",
+            ],
+            {"torch", "ray"},
+        ),
         (["_federation.training", "_federation.client", "_methods.fedrbn"], {"ray"}),
     ],
 )

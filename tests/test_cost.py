@@ -1,7 +1,17 @@
 import numpy as np
 import pytest
 import torch
-from support import ROOT, SHARED, make_settings, needs_shared, run_rounds, toy_data, toy_server
+from support import (
+    ROOT,
+    SHARED,
+    make_settings,
+    make_step,
+    make_trials,
+    needs_shared,
+    run_rounds,
+    toy_data,
+    toy_server,
+)
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -11,8 +21,7 @@ from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._data.users import User
 from fedrbn_ray._federation.cost import forward_macs, round_cost
 from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._federation.trials import make_trials
-from fedrbn_ray._methods.base import Step, make_method
+from fedrbn_ray._methods.base import backward
 from fedrbn_ray._reports.published import published
 from fedrbn_ray._settings.resolve import resolve
 from fedrbn_ray._settings.spaces import load_space
@@ -21,7 +30,12 @@ from fedrbn_ray._settings.spaces import load_space
 def cost(at_users, forward=1, **values):
     rows = np.arange(111)
     users = [User(k, "d", k < at_users, rows, rows, rows) for k in range(50)]
-    return round_cost(make_method(make_settings(**values)), users, forward)
+    return cost_of(Recipe.of(make_settings(**values), 10), users, forward)
+
+
+def cost_of(recipe, users, forward):
+    passes = [recipe.method._passes(at, any(user.at for user in users)) for at in (False, True)]
+    return round_cost(recipe.settings, users, passes, forward)
 
 
 def test_the_forward_macs_of_the_small_model():
@@ -79,10 +93,9 @@ def test_macs_agrees_with_the_flop_counter_on_the_papers_networks(
     # Plain steps, with no BN folded. The counter's hooks cannot take a leaf tensor.
     f.fixed = lambda bn: lambda x: f(x.clone(), bn, "eval")
     with FlopCounterMode(display=False) as counter:
-        step = Step(f, x, y, PGD(0.1, 7, None), True, {}, {})
-        (method.at_backward if at else method.st_backward)(step)
+        backward(method, make_step(f, x, y, PGD(0.1, 7, None), at))
     counted = counter.get_total_flops() / 2 / len(x)
-    ours = (method.at_passes() if at else method.st_passes(True)).macs(forward_macs(f, size))
+    ours = method._passes(at, True).macs(forward_macs(f, size))
     record_property("excess", ours / counted - 1)
     assert ours == pytest.approx(counted, rel=0.05)
     # All of the rest: training needs no gradient for the image itself.
@@ -109,5 +122,5 @@ def test_macs_agrees_with_the_flop_counter_on_a_real_round(values):
     with FlopCounterMode(display=False) as counter:
         server.run_round(state)
     forward = forward_macs(server.recipe.network(), 8)
-    expected = round_cost(server.recipe.method, server.users, forward).macs
+    expected = cost_of(server.recipe, server.users, forward).macs
     assert counter.get_total_flops() / 2 == pytest.approx(expected, rel=1e-3)

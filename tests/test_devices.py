@@ -15,9 +15,10 @@ from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._data.users import User
 from fedrbn_ray._federation.batches import Batches
 from fedrbn_ray._federation.client import Client
-from fedrbn_ray._federation.epoch import local_epoch
+from fedrbn_ray._federation.epoch import local_epochs
 from fedrbn_ray._federation.messages import Broadcast, TrainTask
 from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._federation.server import user_info
 from fedrbn_ray._settings.catalogue import METHODS
 
 CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -68,10 +69,11 @@ def test_a_step_stays_on_the_device(device, method, model, monkeypatch):
     dataset = Dataset(np.zeros((6, 3, size, size), np.uint8), rows, (), 10)
     batches = WatchedBatches(dataset, f.device)
     for at in (True, False):
-        task = TrainTask(User(0, "d", at, rows, rows, rows), {}, {}, 1, True, 1)
-        losses = local_epoch(f, batches, Broadcast(recipe, {}, 1), task, f.tensors(), {})
+        user = User(0, "d", at, rows, rows, rows)
+        task = TrainTask(user, user_info(user, {}), {}, {}, 1, True, 1)
+        losses = local_epochs(f, batches, Broadcast(recipe, {}, 1), task, f.tensors(), {})
         assert (batches.steps, batches.watch.operations) == (2, set())
-        assert {loss.device.type for loss in losses.values()} == {device}
+        assert {loss.device.type for loss, _ in losses.values()} == {device}
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -151,9 +151,9 @@ X, Y = torch.tensor(toy_data()[0].images[:6]), torch.arange(6) % 3
 def test_whoever_asks_for_the_parameters_finds_whole_gradients(pair, moment):
     gradients = []
     for f in pair:
-        parameters = f.parameters if moment == 0 else None
+        parameters = [*f.parameters.values()] if moment == 0 else None
         loss = cross_entropy(f(X, "clean", "train"), Y)
-        parameters = f.parameters if moment == 1 else parameters
+        parameters = [*f.parameters.values()] if moment == 1 else parameters
         loss.backward(retain_graph=True)
         loss.backward()
         gradients.append([p.grad for p in parameters or f.module.parameters()])

@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
-from support import make_settings, toy_net
+from support import make_settings, make_step, toy_net
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
 from fedrbn_ray._attacks.pgd import PGD
-from fedrbn_ray._methods.base import Step, make_method
+from fedrbn_ray._methods.base import backward
+from fedrbn_ray._methods.making import make_method
 from fedrbn_ray._models.network import Network
 
 ATTACK = PGD(0.1, 3, random_start=None)
@@ -33,15 +34,16 @@ class Case:
         }
         self.kept = {}
 
-    def step(self, calibrate=True):
-        return Step(self.f, self.x, self.y, ATTACK, calibrate, self.received, self.kept)
+    def backward(self, at, calibrate=True):
+        step = make_step(self.f, self.x, self.y, ATTACK, at, calibrate, self.received, self.kept)
+        return backward(self.method, step)
 
     def gradient(self, network, x):
         loss = cross_entropy(network(x), self.y)
         return parameters_to_vector(torch.autograd.grad(loss, list(network.parameters())))
 
     def check(self, gradient):
-        assert_close(parameters_to_vector(p.grad for p in self.f.parameters), gradient)
+        assert_close(parameters_to_vector(p.grad for p in self.f.parameters.values()), gradient)
         assert_close(self.f(self.x, "clean", "eval"), self.clean.eval()(self.x))
         assert_close(self.f(self.x, "adv", "eval"), self.adv.eval()(self.x))
 
@@ -49,7 +51,7 @@ class Case:
 @pytest.mark.parametrize("method", ["fedrbn", "fatbn", "fatavg", "fatavg-dbn"])
 def test_an_at_user_averages_the_clean_and_the_adversarial_loss(method):
     case = Case(method=method)
-    case.method.at_backward(case.step())
+    case.backward(at=True)
     clean = case.gradient(case.clean, case.x)
     attacked = ATTACK(case.adv.eval(), case.x, case.y)
     case.check((clean + case.gradient(case.adv.train(), attacked)) / 2)
@@ -59,7 +61,7 @@ def test_an_at_user_averages_the_clean_and_the_adversarial_loss(method):
 @pytest.mark.parametrize(("clip_norm", "bites"), [(10, False), (0.01, True)])
 def test_an_st_user_calibrates_on_frozen_statistics(lambda_, clip_norm, bites):
     case = Case(lambda_=lambda_, clip_norm=clip_norm)
-    case.method.st_backward(case.step())
+    case.backward(at=False)
     calibration = lambda_ * case.gradient(case.adv.eval(), case.x)
     assert (calibration.norm() > clip_norm) == bites
     if bites:
@@ -80,7 +82,7 @@ def test_an_st_user_calibrates_on_frozen_statistics(lambda_, clip_norm, bites):
 )
 def test_any_other_st_user_has_the_clean_loss_alone(values, calibrate):
     case = Case(**values)
-    assert list(case.method.st_backward(case.step(calibrate))) == ["clean"]
+    assert list(case.backward(False, calibrate)) == ["clean"]
     case.check(case.gradient(case.clean, case.x))
 
 
@@ -88,10 +90,12 @@ def test_any_other_st_user_has_the_clean_loss_alone(values, calibrate):
 def test_fatprox_adds_half_mu_times_the_squared_distance(role):
     plain, case = Case(method="fatavg"), Case(method="fatprox", prox_mu=0.3)
     for each in (plain, case):
-        getattr(each.method, f"{role}_backward")(each.step())
+        each.backward(role == "at")
     named = plain.f.module.named_parameters()
     (0.3 / 2 * sum((p - plain.received[name]).square().sum() for name, p in named)).backward()
-    assert_close([p.grad for p in case.f.parameters], [p.grad for p in plain.f.parameters])
+    assert_close(
+        [p.grad for p in case.f.parameters.values()], [p.grad for p in plain.f.parameters.values()]
+    )
 
 
 def test_fedrob_ascends_twice_on_its_kept_shift_and_descends_on_the_shifted_images_alone():
@@ -109,7 +113,7 @@ def test_fedrob_ascends_twice_on_its_kept_shift_and_descends_on_the_shifted_imag
             ascent = torch.autograd.grad(loss - penalty, (matrix, delta))
             matrix, delta = matrix + ascent[0] / (2 * c), delta + ascent[1] / (2 * c)
         case.f.module.zero_grad()
-        assert list(case.method.at_backward(case.step())) == ["adv"]
+        assert list(case.backward(at=True)) == ["adv"]
         assert_close([case.kept["offset"] + identity, case.kept["delta"]], [matrix, delta])
         assert (shifted() - case.x).abs().max() > 0.01
         case.check(case.gradient(case.adv.train(), shifted().detach()))

@@ -27,7 +27,7 @@ from fedrbn_ray._models.alexnet import _AdaptiveAveragePool
 def test_the_networks_have_the_papers_size(preset, parameters, macs, bn_layers):
     recipe = Recipe.of(make_settings(preset=preset), 10)
     f = recipe.network()
-    assert sum(p.numel() for p in f.parameters) == parameters
+    assert sum(p.numel() for p in f.parameters.values()) == parameters
     assert (forward_macs(f, recipe.settings.image_size), len(f.bn_layers)) == (macs, bn_layers)
 
 

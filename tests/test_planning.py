@@ -1,7 +1,7 @@
 """From settings to trials, and from a machine to actors."""
 
 import pytest
-from support import flat, load_dataset, run_rounds
+from support import flat, load_dataset, make_trials, run_rounds
 
 from fedrbn_ray._data.loading import list_data
 from fedrbn_ray._data.users import make_users
@@ -10,7 +10,7 @@ from fedrbn_ray._federation.balance import longest, portions
 from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
-from fedrbn_ray._federation.trials import make_trials, without_too_large
+from fedrbn_ray._federation.trials import without_too_large
 from fedrbn_ray._runtime.sizing import Node, Plan, make_plan
 from fedrbn_ray._settings.resolve import resolve
 from fedrbn_ray._settings.schema import Launch

@@ -8,7 +8,9 @@ from fedrbn_ray._terminal import make_console
 
 
 def trial(name):
-    return Trial(name, make_settings(), {}, (), 4, 1, 2 * 10**9, 3 * 10**12, (1,), 32, 1, 1)
+    return Trial(
+        name, make_settings(), {}, (), 4, 1, 2 * 10**9, 3 * 10**12, (1,), 32, (1, 1), 1, True
+    )
 
 
 def test_progress_is_a_few_plain_lines_with_the_time_left(monkeypatch):
@@ -22,7 +24,6 @@ def test_progress_is_a_few_plain_lines_with_the_time_left(monkeypatch):
             clock[0] += 5
             progress.on_round(trials[0], RoundReport(round_, 4, {}, None))
     assert console.file.getvalue().splitlines() == [
-        "[0:00] starting Ray and the actors",
         "[0:10] round 0/80, 0/4 trials done",
         "[0:15] round 1/80, 0/4 trials done, about 3:18 left",
         "[0:30] round 4/80, 0/4 trials done, about 3:10 left",

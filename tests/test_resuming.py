@@ -9,12 +9,11 @@ from folders import Dictated, printed
 from pandas.testing import assert_frame_equal
 from processes import manifest, table
 from ray.exceptions import ActorDiedError, RayTaskError
-from support import ROOT, make_settings
+from support import ROOT, make_settings, make_trials
 
 from fedrbn_ray import load_results
 from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._errors import InputError
-from fedrbn_ray._federation.trials import make_trials
 from fedrbn_ray._records import RoundReport
 from fedrbn_ray._reports.run_folder import RunFolder
 from fedrbn_ray._runtime.causes import describe, is_loss

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from fedrbn_ray._errors import DownloadError, InputError, StorageError
+from fedrbn_ray._errors import DownloadError, EvaluationError, InputError, StorageError
 
 _terminated = threading.Event()
 
@@ -33,7 +33,7 @@ def run_and_exit(command: Callable[[], bool]) -> NoReturn:
         finished = not stop.code
         if not finished:
             print("terminated", file=sys.stderr)
-    except (InputError, DownloadError, StorageError) as error:
+    except (InputError, DownloadError, EvaluationError, StorageError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:

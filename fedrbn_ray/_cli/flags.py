@@ -2,14 +2,19 @@
 
 import argparse
 import re
+import sys
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pydantic.fields import FieldInfo
+
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._settings.layers import flag
 from fedrbn_ray._settings.presets import PRESETS
-from fedrbn_ray._settings.resolve import flag
-from fedrbn_ray._settings.schema import Launch, Settings
+from fedrbn_ray._settings.reading import plain_key
+from fedrbn_ray._settings.schema import OWN, Launch, Settings
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,15 +37,21 @@ def make_parser(command: str, description: str | None) -> argparse.ArgumentParse
         usage="%(prog)s [flags]",
         description=description,
         epilog="A flag beats --config, which beats the space, which beats the preset. "
-        "The defaults shown are those of the quick preset.",
+        "The defaults shown are those of the quick preset. "
+        "A method's own settings are given as --method.NAME X.",
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings, in YAML or JSON")
     parser.add_argument("--dry-run", action="store_true", help="list the trials and actors only")
     parser.add_argument(
         "--resume", action="store_true", help="continue or extend the run in --out, if it has one"
     )
+    add_flags(parser, Launch.model_fields | Settings.model_fields)
+    return parser
+
+
+def add_flags(parser: argparse.ArgumentParser, fields: Mapping[str, FieldInfo]) -> None:
     groups: dict[str, Any] = {}
-    for name, field in (Launch.model_fields | Settings.model_fields).items():
+    for name, field in fields.items():
         name = field.alias or name
         assert isinstance(field.json_schema_extra, dict)
         title = str(field.json_schema_extra["group"])
@@ -53,9 +64,16 @@ def make_parser(command: str, description: str | None) -> argparse.ArgumentParse
             metavar="X",
             help=f"{field.description}{'' if default is None else f' (default: {default})'}",
         )
-    return parser
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """Any `--method.NAME` is taken, since only the method knows its own settings."""
+    argv = sys.argv[1:] if argv is None else argv
+    for name in {word.partition("=")[0] for word in argv if word.startswith(f"--{OWN}")}:
+        parser.add_argument(name, dest=plain_key(name[2:]), default=argparse.SUPPRESS, metavar="X")
+    return parser.parse_args(argv)
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, str]:
     names = Launch.names() + Settings.names()
-    return {name: value for name, value in vars(arguments).items() if name in names}
+    return {key: v for key, v in vars(arguments).items() if key in names or key.startswith(OWN)}

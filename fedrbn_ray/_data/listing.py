@@ -98,17 +98,20 @@ def _check_classes(
     return [f"the domains' classes differ: {'; '.join(lacks)}"] if lacks else []
 
 
-def check_not_a_split(name: str, path: Path) -> None:
+def check_not_a_split(name: str, path: object) -> None:
+    arranged = "<domain>/{train,test}/<class>/ or as one <domain>.npz"
+    if not isinstance(path, Path):
+        arranged = "{domain: {'train': ..., 'test': ...}}"
     if {"test", "testing", "val", "valid", "validation", "eval"} & set(
         re.findall("[a-z]+", name.lower())
     ):
         raise InputError(
             f"{path} looks like a test split, but would be trained on as a domain; arrange the "
-            "data as <domain>/{train,test}/<class>/ or as one <domain>.npz, or rename it"
+            f"data as {arranged}, or rename it"
         )
 
 
-def flat_labels(path: Path, labels: NDArray[Any], images: int) -> NDArray[Any]:
+def flat_labels(path: object, labels: NDArray[Any], images: int) -> NDArray[Any]:
     if labels.shape not in ((images,), (images, 1)):
         raise InputError(f"{path}: {images} images, but labels of shape {labels.shape}")
     return labels.reshape(-1)

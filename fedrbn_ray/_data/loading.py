@@ -10,6 +10,7 @@ import numpy as np
 from fedrbn_ray._data.builtin import load_builtin
 from fedrbn_ray._data.dataset import Dataset, resize
 from fedrbn_ray._data.fedbn_digits import read_fedbn_digits
+from fedrbn_ray._data.given import SUFFIX, read_given
 from fedrbn_ray._data.image_folders import FOLDERS, read_image_folders, read_one_domain
 from fedrbn_ray._data.listing import DIGITS, Listing, make_listing, visible
 from fedrbn_ray._data.npz_files import read_npz_files
@@ -37,6 +38,8 @@ def list_data(data: str) -> Listing:
     if data == BUILTIN:
         return make_listing("built-in digits", load_builtin(), DIGITS)
     folder = Path(data).expanduser()
+    if folder.suffix == SUFFIX and folder.is_file():
+        return read_given(folder)
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         hints = [

@@ -17,12 +17,12 @@ def decode(path: Path, size: int) -> NDArray[np.uint8]:
     """Of shape (size, size, 3)."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
-            return resize(_pixels(ImageOps.exif_transpose(image)), size)
+            return resize(pixels(ImageOps.exif_transpose(image)), size)
     except Exception as error:  # A damaged file can raise nearly anything.
         raise InputError(f"cannot decode {path}: {error}") from None
 
 
-def _pixels(image: Image.Image) -> NDArray[np.uint8]:
+def pixels(image: Image.Image) -> NDArray[np.uint8]:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255, not scale them.
         levels = np.asarray(image) / (1 if image.mode == "F" else 65535)
         # 32-bit integers hold 16-bit levels from some writers, and 8-bit ones from others.

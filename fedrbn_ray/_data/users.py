@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedrbn_ray._data.dataset import Domain
+from fedrbn_ray._data.label_skew import owners
 from fedrbn_ray._errors import InputError, unknown
 from fedrbn_ray._random import stream
 from fedrbn_ray._settings.schema import Settings
@@ -27,7 +28,10 @@ class User:
     test: Rows
 
 
-def make_users(domains: Sequence[Domain], settings: Settings) -> list[User]:
+def make_users(
+    domains: Sequence[Domain], settings: Settings, labels: Rows | None = None
+) -> list[User]:
+    """Only label skew needs the data set's `labels`."""
     at_domains = at_domain_names(domains, settings)
     count = settings.users_per_domain
     at_count = max(nearest(settings.at_ratio, count), settings.at_ratio > 0)
@@ -35,7 +39,7 @@ def make_users(domains: Sequence[Domain], settings: Settings) -> list[User]:
     _check_capacity(splits, settings)
     users: list[User] = []
     for name, rows in splits.items():
-        for place, (train, val, test) in enumerate(_shares(name, *rows, settings)):
+        for place, (train, val, test) in enumerate(_shares(name, *rows, settings, labels)):
             at = name in at_domains and place < at_count
             users.append(User(len(users), name, at, train, val, test))
     if isinstance(settings.users_per_round, int) and settings.users_per_round > len(users):
@@ -65,10 +69,14 @@ def at_domain_names(domains: Sequence[Domain], settings: Settings) -> list[str]:
 
 
 def _shares(
-    name: str, train: Rows, val: Rows, test: Rows, settings: Settings
+    name: str, train: Rows, val: Rows, test: Rows, settings: Settings, labels: Rows | None
 ) -> Iterable[tuple[Rows, Rows, Rows]]:
     count = settings.users_per_domain
-    if settings.share_sizes == "equal":
+    if settings.label_skew != "none":
+        assert labels is not None
+        owner = owners(name, labels[train], settings, _LEAST_TRAIN)
+        trains, vals = [train[owner == user] for user in range(count)], np.array_split(val, count)
+    elif settings.share_sizes == "equal":
         trains, vals = np.array_split(train, count), np.array_split(val, count)
     else:
         concentration = np.full(count, settings.size_concentration)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,11 @@ class Batches:
             if augment:
                 images = augment(images)
             yield from zip(images.split(part), labels.split(part), strict=True)
+
+    def class_counts(self, rows: Rows) -> Tensor:
+        return self._place(
+            np.bincount(self._dataset.labels[rows], minlength=self._dataset.num_classes)
+        )
 
     def _fetch(self, rows: Rows) -> tuple[Tensor, Tensor]:
         if self._resident:

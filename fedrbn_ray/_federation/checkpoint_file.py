@@ -37,6 +37,9 @@ def _pack(prefix: str, state: State) -> Arrays:
     tensors |= {f"local/{name}": np.stack([own[name] for own in users]) for name in users[0]}
     for user, kept in state.kept.items():
         tensors |= {f"kept/{user}/{name}": array for name, array in kept.items()}
+    for name in {name for own in state.losses.values() for name in own}:
+        losses = [state.losses.get(user, {}).get(name, np.nan) for user in range(len(users))]
+        tensors[f"losses/{name}"] = np.array(losses)
     tensors["trained"] = np.array([user in state.trained for user in range(len(users))])
     return {f"{prefix}/{name}": np.asarray(array, order="C") for name, array in tensors.items()}
 
@@ -52,7 +55,12 @@ def _unpack(prefix: str, round_: int, tensors: Arrays) -> State:
     for key, array in under("kept").items():
         user, name = key.split("/", 1)
         kept.setdefault(int(user), {})[name] = array
-    return State(round_, under("shared"), local, kept, frozenset(np.flatnonzero(trained).tolist()))
+    losses: dict[int, dict[str, float]] = {}
+    for name, array in under("losses").items():
+        for k in np.flatnonzero(np.isfinite(array)).tolist():
+            losses.setdefault(k, {})[name] = float(array[k])
+    have_trained = frozenset(np.flatnonzero(trained).tolist())
+    return State(round_, under("shared"), local, kept, have_trained, losses)
 
 
 def write_checkpoint(path: Path, standing: Standing, about: dict[str, Any]) -> None:

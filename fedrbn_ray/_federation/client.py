@@ -8,19 +8,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedrbn_ray._attacks.suite import make_attack
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._errors import DivergedError
 from fedrbn_ray._federation.batches import Batches
-from fedrbn_ray._federation.epoch import local_epoch
+from fedrbn_ray._federation.epoch import local_epochs
 from fedrbn_ray._federation.exact_sum import PartialSum
-from fedrbn_ray._federation.messages import Broadcast, EvalTask, TrainTask, Update
+from fedrbn_ray._federation.messages import (
+    AttackTask,
+    Broadcast,
+    EvalTask,
+    TrainTask,
+    Update,
+    Verdict,
+)
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._models.network import Arrays, Network
-from fedrbn_ray._random import stream_seed
+from fedrbn_ray._random import seed_globals
 from fedrbn_ray._records import Score
 
 # Fixed, since the attack's random start is drawn batch by batch.
 _EVAL_BATCH = 128
+
+
+def _right(logits: Tensor, y: Tensor, user: int) -> Tensor:
+    # argmax would turn NaN into class 0, and so into a plausible score.
+    if not logits.isfinite().all():
+        raise DivergedError(f"user {user}'s predictions are not finite")
+    return logits.argmax(1) == y
 
 
 class Shift:
@@ -39,11 +54,11 @@ class Shift:
         f = self._f
         f.use_precision(self._broadcast.recipe.settings.precision)
         for task in tasks:
-            user, images, kept = task.user.id, len(task.user.train), f.place(task.kept)
+            user, kept = task.user.id, f.place(task.kept)
             f.load(self._shared | f.place(task.local))
             start = time.perf_counter()
-            sums = local_epoch(f, self._batches, self._broadcast, task, self._shared, kept)
-            losses = {name: math.fsum(each.tolist()) / images for name, each in sums.items()}
+            sums = local_epochs(f, self._batches, self._broadcast, task, self._shared, kept)
+            losses = {name: math.fsum(each.tolist()) / n for name, (each, n) in sums.items()}
             self._seconds += time.perf_counter() - start
 
             local = f.read(task.local)
@@ -52,7 +67,10 @@ class Shift:
                 raise DivergedError(f"user {user}'s loss or BN state is not finite")
             self._total.add(f.tensors(), task.weight)
             self._local[user], self._losses[user] = local, losses
-            self._kept[user] = {name: tensor.cpu().numpy() for name, tensor in kept.items()}
+            # A copy, since a method may keep a view of the network, which the next user changes.
+            self._kept[user] = {
+                name: tensor.numpy(force=True).copy() for name, tensor in kept.items()
+            }
 
     def update(self) -> Update:
         return Update(self._total.arrays(), self._local, self._kept, self._losses, self._seconds)
@@ -80,10 +98,9 @@ class Client:
         for task in tasks:
             f.load(shared | f.place(task.local))
             attacked, clean, y = self.predict(f, broadcast, task)
-            # argmax would turn NaN into class 0, and so into a plausible score.
-            if not (attacked.isfinite().all() and clean.isfinite().all()):
-                raise DivergedError(f"user {task.user.id}'s predictions are not finite")
-            ra, sa = (100 * int((z.argmax(1) == y).sum()) / len(y) for z in (attacked, clean))
+            ra, sa = (
+                100 * int(_right(z, y, task.user.id).sum()) / len(y) for z in (attacked, clean)
+            )
             scores[task.user.id] = Score(ra, sa)
         return scores
 
@@ -98,13 +115,39 @@ class Client:
         key = task.split, task.user.id, broadcast.round
         attack = recipe.attack(self._device, *key)
         # For a network that draws noise even in evaluation mode.
-        torch.manual_seed(stream_seed(recipe.settings.seed, "network", *key))
+        seed_globals(recipe.settings.seed, "network", *key)
         batches = []
         for images, y in self._batches(rows, _EVAL_BATCH):
             x = recipe.inputs(images, f)
             batches.append((model(attack(model, x, y)), model(x), y))
         attacked, clean, labels = map(torch.cat, zip(*batches, strict=True))
         return attacked, clean, labels
+
+    def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> list[Verdict]:
+        f = self._network(broadcast.recipe)
+        return [self._attack(f, broadcast, task) for task in tasks]
+
+    @torch.no_grad()
+    def _attack(self, f: Network, broadcast: Broadcast, task: AttackTask) -> Verdict:
+        """With the run's own attack, the first start repeats the run's test, draw for draw."""
+        f.load(f.place(broadcast.shared | task.local))
+        f.use_precision("float32")
+        recipe, model, place = broadcast.recipe, f.fixed(task.bn), (task.user, broadcast.round)
+        warnings: set[str] = set()
+        purposes = ["test", *(f"restart {n}" for n in range(1, task.attack.restarts))]
+        generators = (recipe.generator(self._device, purpose, *place) for purpose in purposes)
+        first, *restarts = (make_attack(task.attack, each, warnings) for each in generators)
+        seed_globals(recipe.settings.seed, "network", "test", *place)
+        clean, attacked = [], []
+        for images, y in self._batches(task.rows, _EVAL_BATCH):
+            x = recipe.inputs(images, f)
+            right = _right(model(first(model, x, y)), y, task.user)
+            clean += _right(model(x), y, task.user).tolist()
+            for again in restarts:
+                if len(left := right.nonzero()[:, 0]):
+                    right[left] = _right(model(again(model, x[left], y[left])), y[left], task.user)
+            attacked += right.tolist()
+        return Verdict(task.job, task.user, clean, attacked, warnings)
 
     def _network(self, recipe: Recipe) -> Network:
         if self._cached is None or self._cached[0].id != recipe.id:

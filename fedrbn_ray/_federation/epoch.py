@@ -1,41 +1,56 @@
-"""A user's local epoch: the one training loop, for every method."""
+"""A user's local epochs: the one training loop, for every method."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fedrbn_ray._federation.batches import Batches
 from fedrbn_ray._federation.messages import Broadcast, TrainTask
-from fedrbn_ray._methods.base import Losses, Step
+from fedrbn_ray._federation.sgd import descent
+from fedrbn_ray._methods.base import Step, backward
 from fedrbn_ray._models.network import Network
-from fedrbn_ray._random import stream, stream_seed
+from fedrbn_ray._plugins import is_reference
+from fedrbn_ray._random import seed_globals, stream
 
 
-def local_epoch(
+def local_epochs(
     f: Network,
     batches: Batches,
     broadcast: Broadcast,
     task: TrainTask,
     received: Mapping[str, Tensor],
     kept: dict[str, Tensor],
-) -> Losses:
-    """Each loss's sum over each batch. They stay on the device, so the host never waits for it."""
+) -> dict[str, tuple[Tensor, int]]:
+    """Each loss's sum over each batch, and the images in those sums. The sums stay on the device,
+    so the host never waits for it."""
     recipe, user, round_ = broadcast.recipe, task.user, broadcast.round
-    settings, method = recipe.settings, recipe.method
-    backward = method.at_backward if user.at else method.st_backward
-    attack = recipe.attack(f.device, "train", user.id, round_)
-    # For the network's own draws, such as dropout.
-    torch.manual_seed(stream_seed(settings.seed, "network", user.id, round_))
-    rows = user.train
-    if recipe.shuffle:
-        rows = stream(settings.seed, "order", user.id, round_).permutation(rows)
+    settings, descend = recipe.settings, descent(f, recipe.settings, round_)
+    seed_globals(settings.seed, "network", user.id, round_)  # For dropout, say.
+    method, order = recipe.method, stream(settings.seed, "order", user.id, round_)
+    if is_reference(settings.method):  # It may differentiate by the weights in any way.
+        f.form_gradients()
+    augment = recipe.augmentation(user.id, round_)
+    step = partial(
+        Step,
+        f,
+        round=round_,
+        user=task.info,
+        class_counts=batches.class_counts(user.train),
+        calibrate=task.calibrate,
+        received=received,
+        kept=kept,
+        _pgd=recipe.attack(f.device, "train", user.id, round_),
+    )
 
-    losses = defaultdict(list)
-    for images, y in batches(rows, settings.batch_size, recipe.augmentation(user.id, round_)):
-        step = Step(f, recipe.inputs(images, f), y, attack, task.calibrate, received, kept)
-        for name, loss in backward(step).items():
-            losses[name].append(loss.detach() * len(y))
-        f.descend(settings.lr)
-    return {name: torch.stack(terms) for name, terms in losses.items()}
+    sums, counts = defaultdict(list), defaultdict[str, int](int)
+    for _ in range(settings.local_epochs):
+        rows = order.permutation(user.train) if recipe.shuffle else user.train
+        for images, y in batches(rows, settings.batch_size, augment):
+            for name, loss in backward(method, step(recipe.inputs(images, f), y)).items():
+                sums[name].append(loss * len(y))
+                counts[name] += len(y)
+            descend()
+    return {name: (torch.stack(terms), counts[name]) for name, terms in sums.items()}

@@ -3,13 +3,15 @@ client holds nothing that could be lost."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from fedrbn_ray._data.users import User
+from fedrbn_ray._data.users import Rows, User
 from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._methods.base import UserInfo
 from fedrbn_ray._models.dual_bn import Statistics
 from fedrbn_ray._models.network import Arrays
 from fedrbn_ray._records import Score
+from fedrbn_ray._settings.attacks import Attack
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Broadcast:
 @dataclass(frozen=True)
 class TrainTask:
     user: User
+    info: UserInfo
     local: Arrays
     kept: Arrays  # The method's own state, which is no part of the user's model.
     weight: float  # In the mean over users.
@@ -41,6 +44,26 @@ class EvalTask:
     @property
     def cost(self) -> float:
         return len(getattr(self.user, self.split))
+
+
+@dataclass(frozen=True)
+class AttackTask:
+    job: str
+    user: int
+    rows: Rows
+    local: Arrays
+    bn: Statistics
+    attack: Attack
+
+
+class Verdict(NamedTuple):
+    """For each image of a task: whether it is classified right, clean and after every restart."""
+
+    job: str
+    user: int
+    clean: list[bool]
+    attacked: list[bool]
+    warnings: set[str]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """All that a client needs in order to rebuild a trial's network, attack and method."""
 
-import pkgutil
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,10 +10,11 @@ from torch import Tensor, nn
 
 from fedrbn_ray._attacks.pgd import PGD
 from fedrbn_ray._federation.augment import flip_and_rotate
-from fedrbn_ray._methods.base import Method, make_method
+from fedrbn_ray._methods.base import Method
+from fedrbn_ray._methods.making import make_method
+from fedrbn_ray._models.factories import architecture
 from fedrbn_ray._models.network import Network
-from fedrbn_ray._random import stream, stream_seed
-from fedrbn_ray._settings.catalogue import MODELS
+from fedrbn_ray._random import seed_globals, stream, stream_seed
 from fedrbn_ray._settings.schema import Settings
 
 
@@ -35,18 +35,17 @@ class Recipe:
 
     @classmethod
     def of(cls, settings: Settings, num_classes: int) -> "Recipe":
-        factory = pkgutil.resolve_name(MODELS[settings.model])
-        return cls(settings, partial(factory, num_classes, settings.image_size))
+        return cls(settings, architecture(settings.model, num_classes, settings.image_size))
 
     @property
     def method(self) -> Method:
         return make_method(self.settings)
 
-    def network(self, device: torch.device | str = "cpu") -> Network:
+    def network(self, device: torch.device | str = "cpu", kind: type[Network] = Network) -> Network:
         """The network before training."""
-        torch.manual_seed(stream_seed(self.settings.seed, "initial weights"))
+        seed_globals(self.settings.seed, "initial weights")
         normalize = _normalize if self._normalizes("pixel") else None
-        return Network(self.architecture(), self.method.dual_bn, normalize, device, self.fast)
+        return kind(self.architecture(), self.method.dual_bn, normalize, device, self.fast)
 
     def inputs(self, images: Tensor, f: Network) -> Tensor:
         """What the network and the attack see: pixels in [0, 1], unless the threat model is
@@ -65,8 +64,11 @@ class Recipe:
         return partial(flip_and_rotate, rng=stream(self.settings.seed, "augment", user, round_))
 
     def attack(self, device: torch.device, purpose: str, user: int, round_: int) -> PGD:
-        start = None
-        if self.random_start:
-            seed = stream_seed(self.settings.seed, f"{purpose} attack", user, round_)
-            start = torch.Generator(device).manual_seed(seed)
+        start = self.generator(device, purpose, user, round_) if self.random_start else None
         return PGD(self.settings.epsilon, self.settings.attack_steps, start)
+
+    def generator(
+        self, device: torch.device, purpose: str, user: int, round_: int
+    ) -> torch.Generator:
+        seed = stream_seed(self.settings.seed, f"{purpose} attack", user, round_)
+        return torch.Generator(device).manual_seed(seed)

@@ -1,21 +1,24 @@
 """The server's side of a round: the paper's Algorithm 1."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import reprlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal, NamedTuple
 
 from fedrbn_ray._data.users import User
-from fedrbn_ray._federation.cost import passes
+from fedrbn_ray._errors import InputError
 from fedrbn_ray._federation.exact_sum import weighted_mean
 from fedrbn_ray._federation.messages import Broadcast, Clients, EvalTask, TrainTask
 from fedrbn_ray._federation.propagation import mixing_weights, propagate
 from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._methods.base import Method, UserInfo
 from fedrbn_ray._models.dual_bn import Statistics, bn_layers
 from fedrbn_ray._models.network import Arrays
-from fedrbn_ray._random import stream
+from fedrbn_ray._random import seed_globals, stream
 from fedrbn_ray._records import Alpha, Score
+from fedrbn_ray._settings.schema import Settings
 from fedrbn_ray._settings.values import limit
 
 
@@ -28,6 +31,7 @@ class State:
     local: dict[int, Arrays]
     kept: dict[int, Arrays]  # What the method keeps for a user, beside their model.
     trained: frozenset[int]
+    losses: dict[int, dict[str, float]] = field(default_factory=dict)  # Of each user's last round.
 
 
 class Trained(NamedTuple):
@@ -35,18 +39,43 @@ class Trained(NamedTuple):
     epoch_seconds: float  # Summed over the users.
 
 
+def drawn(settings: Settings, users: int, round_: int) -> list[int]:
+    """The users who train in a round."""
+    order = stream(settings.seed, "users", round_).permutation(users)
+    return sorted(order[: limit(settings.users_per_round, users)].tolist())
+
+
+def user_info(user: User, losses: dict[str, float]) -> UserInfo:
+    return UserInfo(user.id, user.domain, user.at, len(user.train), losses)
+
+
+def normalised_weights(method: Method, users: Sequence[UserInfo]) -> list[float]:
+    weights = [float(weight) for weight in method.aggregation_weights(users)]
+    if len(weights) != len(users) or not (0 < sum(weights) < math.inf and min(weights) >= 0):
+        raise InputError(
+            f"aggregation_weights must give each of the {len(users)} users a finite weight of 0 "
+            f"or more, and not all of them 0, but gave {reprlib.repr(weights)}"
+        )
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
+
+
 class Server:
     def __init__(
-        self, recipe: Recipe, users: Sequence[User], clients: Clients, forward: int = 1
+        self,
+        recipe: Recipe,
+        users: Sequence[User],
+        clients: Clients,
+        image_costs: tuple[int, int] = (1, 1),
     ) -> None:
-        """`forward`, the MACs of a pass, serves only to balance the clients' work."""
+        """The `image_costs` of an ST and an AT user serve only to balance the clients' work."""
         self.recipe = recipe
         self.users = users
         self._settings = recipe.settings
         self._method = recipe.method
         self._clients = clients
         self._bn_layers = list(bn_layers(recipe.architecture()))
-        self._forward = forward
+        self._image_costs = image_costs
         self._temperature = (
             self._settings.temperature if self._settings.weights == "cosine" else None
         )
@@ -55,6 +84,7 @@ class Server:
         f = self.recipe.network()
         tensors = f.tensors()
         own = {name for name, tensor in tensors.items() if not tensor.is_floating_point()}
+        own |= set(filter(self._method.stays_local, tensors))
         if self._method.local_bn:
             own |= f.bn_tensors()
         shared = f.read(name for name in tensors if name not in own)
@@ -63,20 +93,24 @@ class Server:
 
     def run_round(self, state: State) -> tuple[State, Trained]:
         round_ = state.round + 1
-        users = self._sample(round_)
-        calibrate = round_ > self._settings.warmup_rounds and bool(self.sources(state))
-        weights = self._method.aggregation_weights(users)
-        total = math.fsum(weights)
+        users = [self.users[k] for k in drawn(self._settings, len(self.users), round_)]
+        warmup = self._settings.warmup_rounds if "warmup_rounds" in self._method.reads else 0
+        calibrate = round_ > warmup and bool(self.sources(state))
+        infos = [user_info(user, dict(state.losses.get(user.id, {}))) for user in users]
+        seed_globals(self._settings.seed, "aggregation", round_)
+        # A new instance, since no checkpoint would hold what the last one remembered.
+        weights = normalised_weights(self.recipe.method, infos)
         tasks = [
             TrainTask(
                 user,
+                info,
                 state.local[user.id],
                 state.kept.get(user.id, {}),
-                weight / total,
+                weight,
                 calibrate,
-                cost=len(user.train) * passes(self._method, user, calibrate).macs(self._forward),
+                cost=len(user.train) * self._image_costs[user.at],
             )
-            for user, weight in zip(users, weights, strict=True)
+            for user, info, weight in zip(users, infos, weights, strict=True)
         ]
         updates = self._clients.train(Broadcast(self.recipe, state.shared, round_), tasks)
         if sorted(k for update in updates for k in update.local) != sorted(u.id for u in users):
@@ -85,11 +119,14 @@ class Server:
         shared = weighted_mean(state.shared, (update.partial_sum for update in updates))
         local = state.local | {k: own for update in updates for k, own in update.local.items()}
         kept = state.kept | {k: own for update in updates for k, own in update.kept.items()}
-        state = State(round_, shared, local, kept, state.trained | {user.id for user in users})
-        losses = [loss for update in updates for loss in update.losses.values()]
+        losses = {k: own for update in updates for k, own in update.losses.items()}
+        trained = state.trained | {user.id for user in users}
+        state = State(round_, shared, local, kept, trained, state.losses | losses)
         seconds = sum(update.epoch_seconds for update in updates)
         # Once here serves both the evaluation and the round that come next.
-        return self._propagate(state, self._temperature), Trained(_mean_losses(losses), seconds)
+        return self._propagate(state, self._temperature), Trained(
+            _mean_losses(losses.values()), seconds
+        )
 
     def evaluate(
         self, state: State, split: Literal["val", "test"], test_bn: str = "adv"
@@ -116,11 +153,6 @@ class Server:
         weights = mixing_weights(*states, self._bn_layers, self._temperature)
         return Alpha(list(targets), list(sources), weights.numpy())
 
-    def _sample(self, round_: int) -> list[User]:
-        count = limit(self._settings.users_per_round, len(self.users))
-        order = stream(self._settings.seed, "users", round_).permutation(len(self.users))
-        return [self.users[index] for index in sorted(order[:count])]
-
     def _exchange(self, state: State) -> tuple[dict[int, Arrays], dict[int, Arrays]]:
         """The BN of the users who receive statistics, and of those who give them."""
         sources = {user.id: state.local[user.id] for user in self.sources(state)}
@@ -137,7 +169,7 @@ class Server:
         return replace(state, local=state.local | dict(zip(targets, received, strict=True)))
 
 
-def _mean_losses(by_user: list[dict[str, float]]) -> dict[str, float]:
+def _mean_losses(by_user: Collection[dict[str, float]]) -> dict[str, float]:
     names = sorted({name for losses in by_user for name in losses})
     # fmean sums exactly, so the users' order does not matter.
     return {name: fmean(losses[name] for losses in by_user if name in losses) for name in names}

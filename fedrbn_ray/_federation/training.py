@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fedrbn_ray._federation.server import Server, State
+from fedrbn_ray._methods.making import idle_settings
 from fedrbn_ray._records import FinalReport, RoundReport, Score, Tested, UserReport
 
 
@@ -84,8 +85,8 @@ class Training:
         server, settings, notes = self._server, self._settings, []
         method = server.recipe.method
         at_users = sum(user.at for user in server.users)
-        idle = method.idle_settings(at_users, len(server.users) - at_users)
-        calibrates = "lambda" not in idle and settings.lambda_ > 0
+        idle = idle_settings(method, settings, at_users, len(server.users) - at_users)
+        calibrates = not idle & {"lambda", "warmup_rounds"} and settings.lambda_ > 0
         if method.dual_bn and not server.sources(state):
             lost = "nothing was transferred, lambda counted as 0 and " if method.propagates else ""
             notes.append(f"no AT user had trained, so {lost}evaluation used the clean BN")

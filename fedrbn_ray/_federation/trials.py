@@ -2,22 +2,30 @@
 
 import hashlib
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fedrbn_ray._data.dataset import Domain
-from fedrbn_ray._data.users import User, at_domain_names, make_users
+from fedrbn_ray._data.users import Rows, User, at_domain_names, make_users
 from fedrbn_ray._errors import TooLargeError
-from fedrbn_ray._federation.cost import forward_macs, round_cost
-from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._methods.base import Method, make_method
+from fedrbn_ray._federation.rehearsal import Costs
+from fedrbn_ray._methods.base import Method
+from fedrbn_ray._methods.making import (
+    idle_settings,
+    make_method,
+    unread_settings,
+    with_own_settings,
+)
+from fedrbn_ray._plugins import blaming
 from fedrbn_ray._records import LeftOut, Point, Trial
-from fedrbn_ray._settings.schema import Settings
+from fedrbn_ray._settings.catalogue import PAPER_METHODS
+from fedrbn_ray._settings.schema import OWN, Settings
 
 # These act only through the users that they make, so two values may well come to the same.
 _MAKE_USERS = (
     *("users_per_domain", "share_sizes", "size_concentration", "at_ratio", "at_domains"),
+    *("label_skew", "label_concentration", "classes_per_user"),
     *("val_ratio", "pool_images", "max_train", "max_val", "max_test"),
 )
 
@@ -27,59 +35,83 @@ def without_too_large(points: Sequence[Settings]) -> tuple[list[Settings], list[
     kept, left_out = [], {}
     for settings in points:
         try:
-            make_method(settings)
+            if settings.method in PAPER_METHODS:
+                make_method(settings)
             kept.append(settings)
         except TooLargeError as error:
             left_out[settings.method] = LeftOut(settings.method, str(error))
     return kept or list(points), list(left_out.values())
 
 
-def make_trials(
-    points: Sequence[Settings], domains: Sequence[Domain], num_classes: int
-) -> list[Trial]:
-    """Points that must train the same model are one trial."""
-    sizes: dict[str, tuple[int, int]] = {}
-    trials: dict[Hashable, Trial] = {}
-    for settings in _with_each_domain(points, domains):
-        method, users = make_method(settings), make_users(domains, settings)
+class Planner:
+    """Points that must train the same model are one trial. Names hold `named`, varied or not."""
+
+    def __init__(
+        self,
+        domains: Sequence[Domain],
+        num_classes: int,
+        labels: Rows | None = None,
+        named: Collection[str] = (),
+    ) -> None:
+        self._domains, self._labels, self._named = domains, labels, named
+        self._costs = Costs(num_classes)
+        self._trials: dict[Hashable, Trial] = {}
+        self._keys: dict[str, list[Hashable]] = {}  # By point.
+
+    def plan(self, points: Sequence[Settings]) -> list[Trial]:
+        """The trials of these points and of all earlier ones."""
+        for point, settings in zip(points, with_own_settings(points), strict=True):
+            if repr(point) not in self._keys:
+                self._keys[repr(point)] = [
+                    *map(self._add, _with_each_domain(settings, self._domains))
+                ]
+        names = _names([trial.effective for trial in self._trials.values()], self._named)
+        for key, name in zip(self._trials, names, strict=True):
+            self._trials[key] = replace(self._trials[key], name=name)
+        return list(self._trials.values())
+
+    def answering(self, points: Sequence[Settings]) -> list[Trial]:
+        return [self._trials[key] for point in points for key in self._keys.get(repr(point), ())]
+
+    def _add(self, settings: Settings) -> Hashable:
+        with blaming(f"cannot make the method {settings.method}"):
+            method = make_method(settings)
+        users = make_users(self._domains, settings, self._labels)
         at_users = sum(user.at for user in users)
-        asked = _asked(method, domains)
-        idle = method.idle_settings(at_users, len(users) - at_users)
-        point = Point(asked, _test_bn(method, at_users, idle))
+        asked = _asked(method, settings, self._domains)
+        idle = idle_settings(method, settings, at_users, len(users) - at_users)
+        point = Point(asked, _test_bn(method, settings, at_users, idle))
         effective = asked | dict.fromkeys(idle | {"test_bn"})
         if not at_users:
             effective["at_domains"] = None
 
         key = (_digest(users), *(v for name, v in effective.items() if name not in _MAKE_USERS))
-        if key not in trials:
-            if settings.model not in sizes:
-                network = Recipe.of(settings, num_classes).network()
-                weight_bytes = sum(tensor.nbytes for tensor in network.tensors().values())
-                sizes[settings.model] = forward_macs(network, settings.image_size), weight_bytes
-            cost = round_cost(method, users, sizes[settings.model][0])
-            trials[key] = Trial(
-                "", settings, effective, (), len(users), at_users, *cost, *sizes[settings.model]
+        if not (trial := self._trials.get(key)):
+            cost, weight_bytes = self._costs(method, settings, users)
+            extendable = settings.lr_schedule == "constant" and "rounds" not in method.reads
+            trial = Trial(
+                "", settings, effective, (), len(users), at_users, *cost, weight_bytes, extendable
             )
         if settings.test_bn == "adv":  # What the saved weights are, if any point asks for it.
-            usual = trials[key].settings.model_copy(update={"test_bn": "adv"})
-            trials[key] = replace(trials[key], settings=usual)
-        if point not in trials[key].points:
-            trials[key] = replace(trials[key], points=(*trials[key].points, point))
-    names = _names([trial.effective for trial in trials.values()])
-    return [replace(trial, name=name) for trial, name in zip(trials.values(), names, strict=True)]
+            trial = replace(trial, settings=trial.settings.model_copy(update={"test_bn": "adv"}))
+        if point not in trial.points:
+            trial = replace(trial, points=(*trial.points, point))
+        self._trials[key] = trial
+        return key
 
 
-def _with_each_domain(points: Sequence[Settings], domains: Sequence[Domain]) -> Iterator[Settings]:
-    for settings in points:
-        if settings.at_domains == "each":
-            yield from (settings.model_copy(update={"at_domains": (d.name,)}) for d in domains)
-        else:
-            yield settings
+def _with_each_domain(settings: Settings, domains: Sequence[Domain]) -> list[Settings]:
+    if settings.at_domains != "each":
+        return [settings]
+    return [settings.model_copy(update={"at_domains": (domain.name,)}) for domain in domains]
 
 
-def _asked(method: Method, domains: Sequence[Domain]) -> dict[str, Any]:
-    settings = method.settings
-    unread = method.unread_settings()
+def _asked(method: Method, settings: Settings, domains: Sequence[Domain]) -> dict[str, Any]:
+    unread = unread_settings(method, settings)
+    if settings.label_skew != "dirichlet":
+        unread.add("label_concentration")
+    if settings.label_skew != "classes":
+        unread.add("classes_per_user")
     if settings.share_sizes == "equal":
         unread.add("size_concentration")
     names = at_domain_names(domains, settings)
@@ -87,9 +119,9 @@ def _asked(method: Method, domains: Sequence[Domain]) -> dict[str, Any]:
     return settings.model_dump() | {"at_domains": at_domains} | dict.fromkeys(unread)
 
 
-def _test_bn(method: Method, at_users: int, idle: set[str]) -> str | None:
+def _test_bn(method: Method, settings: Settings, at_users: int, idle: set[str]) -> str | None:
     """The plainest test-time BN that gives what was asked for."""
-    asked = method.settings.test_bn
+    asked = settings.test_bn
     if not method.dual_bn:
         return None
     if not at_users:
@@ -105,17 +137,21 @@ def _digest(users: Sequence[User]) -> bytes:
     return digest.digest()
 
 
-def _names(trials: list[dict[str, Any]]) -> list[str]:
+def _names(trials: list[dict[str, Any]], named: Collection[str]) -> list[str]:
     """Like `fedrbn_lambda=0.5_seed=0`: the method, whatever the sweep varies, and the seed."""
     varied = [
         key
-        for key in Settings.names()
-        if key not in ("method", "seed") and len({trial[key] for trial in trials} - {None}) > 1
+        for key in dict.fromkeys(key for trial in trials for key in trial)
+        if key not in ("method", "seed")
+        and (key in named or len({trial.get(key) for trial in trials} - {None}) > 1)
     ]
     names: dict[str, str] = {}
     for trial in trials:
-        parts = [f"{key}={trial[key]}" for key in (*varied, "seed") if trial[key] is not None]
-        name = "_".join([trial["method"], *(part.removesuffix(".0") for part in parts)])
+        keys = [key for key in (*varied, "seed") if trial.get(key) is not None]
+        parts = [f"{key.removeprefix(OWN)}={trial[key]}" for key in keys]
+        name = "_".join(
+            [trial["method"].rpartition(":")[2], *(part.removesuffix(".0") for part in parts)]
+        )
         # A name is also a folder's, on a disk that may ignore case.
         name = re.sub(r"[^\w.=+-]", "+", name, flags=re.ASCII)[:200]
         if name.lower() in names:

@@ -1,26 +1,25 @@
 """FATProx: FATAvg with FedProx's proximal term (Li et al. 2020)."""
 
 import torch
+from torch import Tensor
 
-from fedrbn_ray._methods.base import Losses, Method, Step
+from fedrbn_ray._methods.base import Method, Step
 
 
 class FATProx(Method):
-    own_settings = ("prox_mu",)
+    reads = ("prox_mu",)
 
-    def at_backward(self, step: Step) -> Losses:
-        losses = super().at_backward(step)
-        self._pull_back(step)
-        return losses
+    def at_loss(self, step: Step) -> None:
+        self._pull_back(step, super().at_loss(step))
 
-    def st_backward(self, step: Step) -> Losses:
-        losses = super().st_backward(step)
-        self._pull_back(step)
-        return losses
+    def st_loss(self, step: Step) -> None:
+        self._pull_back(step, super().st_loss(step))
 
     @torch.no_grad()
-    def _pull_back(self, step: Step) -> None:
-        """Adds the gradient of (μ/2)‖θ − θ_global‖²."""
-        for name, parameter in step.f.module.named_parameters():
+    def _pull_back(self, step: Step, loss: Tensor | None) -> None:
+        """Leaves the gradient of loss + (μ/2)‖θ − θ_global‖²."""
+        assert loss is not None
+        loss.backward()
+        for name, parameter in step.f.parameters.items():
             if parameter.grad is not None:
                 parameter.grad.add_(parameter - step.received[name], alpha=self.settings.prox_mu)

@@ -7,18 +7,17 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedrbn_ray._errors import TooLargeError
-from fedrbn_ray._methods.base import Losses, Method, Passes, Step
-from fedrbn_ray._settings.schema import Settings
+from fedrbn_ray._methods.base import Method, Passes, Step
 
 _ASCENT_STEPS = 2
 _LARGEST_SIDE = 48  # Λ is then 191 MB, for every AT user.
 
 
 class FedRob(Method):
-    own_settings = ("fedrob_penalty",)
+    reads = ("fedrob_penalty",)
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self) -> None:
+        settings = self.settings
         self._entries = (3 * settings.image_size**2) ** 2
         if settings.image_size > _LARGEST_SIDE:
             raise TooLargeError(
@@ -26,7 +25,7 @@ class FedRob(Method):
                 f"image_size {settings.image_size}, and takes {_LARGEST_SIDE} at most"
             )
 
-    def at_backward(self, step: Step) -> Losses:
+    def at_loss(self, step: Step) -> Tensor:
         x, kept = step.x.flatten(1), step.kept
         if not kept:
             # Λ is kept as Λ − I, whose small entries would be lost beside the diagonal's 1.
@@ -46,19 +45,19 @@ class FedRob(Method):
             torch.mm(gradient.T, x, out=kept["offset"])
             torch.sum(gradient, dim=0, out=kept["delta"])
 
-        adv = cross_entropy(step.f(shift(), "adv", "train"), step.y)
-        adv.backward()
-        return {"adv": adv}
+        adv = cross_entropy(step.f(shift(), "adv"), step.y)
+        step.log(adv=adv)
+        return adv
 
-    def at_passes(self) -> Passes:
+    def _passes(self, at: bool, calibrate: bool) -> Passes:
+        if not at:
+            return super()._passes(at, calibrate)
         # Each ascent step applies Λ and forms its gradient, and the descent step applies it.
         products = (2 * _ASCENT_STEPS + 1) * self._entries
         return Passes(2 * _ASCENT_STEPS + 3, 3 * _ASCENT_STEPS + 3, other_macs=products)
 
-    def idle_settings(self, at_users: int, st_users: int) -> set[str]:
-        return super().idle_settings(at_users, st_users) | set(
-            () if at_users else self.own_settings
-        )
+    def _idle(self, at_users: int, st_users: int) -> set[str]:
+        return set(() if at_users else self.reads)
 
 
 def _shift(x: Tensor, offset: Tensor, delta: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from numpy.typing import NDArray
@@ -47,14 +47,14 @@ class Network:
         self._gradient = Gradient([p for p in module.parameters() if p.requires_grad])
         self.bn_layers = list(layers)
 
-        self._bf16, self._fast = False, fast
+        self._bf16, self._fast, self._exposed = False, fast, False
         self._layers = training_layers(module, self._gradient)
         # Images are laid out as the kernels are, which spares a copy in every pass.
         kernels = [p for p in module.parameters() if p.dim() == 4]
         channels_last = not all(kernel.is_contiguous() for kernel in kernels)
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
 
-    def __call__(self, x: Tensor, bn: Statistics, mode: Mode) -> Tensor:
+    def __call__(self, x: Tensor, bn: Statistics = "clean", mode: Mode = "train") -> Tensor:
         return self._run(self._layers if self._cpu_kernels else [self._module], bn, mode, x)
 
     def fixed(self, bn: Statistics) -> Layer:
@@ -84,21 +84,33 @@ class Network:
 
     @property
     def module(self) -> nn.Module:
-        """Whoever asks may read or write `.grad`, so from here to the next `load` it is whole."""
-        self._gradient.stop_factoring()
+        """Whoever asks may hook or change it, so from here to the next `load` it runs as it is."""
+        self.form_gradients()
+        self._selected, self._exposed = None, True
         return self._module
 
     @property
-    def parameters(self) -> list[nn.Parameter]:
-        return [p for p in self.module.parameters() if p.requires_grad]
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Those that train."""
+        self.form_gradients()
+        return {name: p for name, p in self._module.named_parameters() if p.requires_grad}
+
+    def form_gradients(self) -> None:
+        """From here to the next `load`, every `.grad` is whole."""
+        self._gradient.stop_factoring()
 
     @property
     def _cpu_kernels(self) -> bool:
         """cuDNN has its own DFT, and bf16 has too few bits for ours."""
-        return self._fast and self.device.type == "cpu" and not self._bf16
+        return self._fast and self.device.type == "cpu" and not (self._bf16 or self._exposed)
 
     def _select(self, bn: Statistics, mode: Mode) -> None:
         if self._selected != (bn, mode):
+            if bn not in get_args(Statistics) or mode not in get_args(Mode):
+                raise ValueError(
+                    f"expected a BN of {get_args(Statistics)} and a mode of {get_args(Mode)}, "
+                    f"not {bn!r} and {mode!r}"
+                )
             self._selected = (bn, mode)
             self._module.train(mode != "eval")
             for layer in self._dual_bns:
@@ -112,6 +124,8 @@ class Network:
         with torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext():
             for layer in layers:
                 x = layer(x)
+        if not isinstance(x, Tensor):
+            raise InputError(f"a model must return its logits alone, not a {type(x).__name__}")
         return x.to(self.dtype)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -131,6 +145,7 @@ class Network:
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Replaces all of the state, so that nothing passes from one user to the next."""
         self._gradient.reset()
+        self._exposed = False
         for name, tensor in self.tensors().items():
             tensor.copy_(state[name])
 

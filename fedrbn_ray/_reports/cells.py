@@ -53,6 +53,11 @@ class Outcome:
         users = self.run.users[self.run.users["trial"] == self.trial]
         return users[users["test_bn"].fillna("") == (self.test_bn or "")]
 
+    @property
+    def evaluations(self) -> list[Any]:
+        rows = self.run.evaluations[self.run.evaluations["trial"] == self.trial].to_dict("records")
+        return [row for row in rows if (row["test_bn"] if self.test_bn else None) == self.test_bn]
+
 
 @dataclass(eq=False)
 class Cell:
@@ -135,6 +140,9 @@ def gather(folders: Sequence[Path]) -> Results:
                 elif outcome.result and first is not outcome:
                     repeats.append((first, outcome))
     in_order = list(cells.values())
+    names = dict.fromkeys(name for cell in in_order for name in cell.settings)
+    for cell in in_order:  # Methods have settings of their own.
+        cell.settings = names | cell.settings
     return Results(runs, in_order, _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order))
 
 
@@ -157,7 +165,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _remarks(runs: Sequence[Run], cells: Sequence[Cell]) -> list[str]:
-    noted, failed, unfinished = defaultdict(list), [], []
+    noted, failed, stopped, unfinished = defaultdict(list), [], [], []
     outcomes = (outcome for cell in cells for outcome in cell.by_seed.values())
     for outcome in {(o.run, o.trial): o for o in outcomes}.values():
         name = f"{outcome.run.folder.name}/{outcome.trial}" if len(runs) > 1 else outcome.trial
@@ -167,6 +175,8 @@ def _remarks(runs: Sequence[Run], cells: Sequence[Cell]) -> list[str]:
                 noted[outcome.result["notes"]].append(name)
         elif trial["status"] == "failed":
             failed.append(f"Failed: {name}: {trial['cause']}")
+        elif trial["status"] == "stopped":
+            stopped.append(name)
         else:
             unfinished.append(name)
     left_out = (f"Left out: {each['cause']}." for r in runs for each in r.manifest["left_out"])
@@ -174,6 +184,7 @@ def _remarks(runs: Sequence[Run], cells: Sequence[Cell]) -> list[str]:
     return [
         *dict.fromkeys([*left_out, *data_notes]),
         *(f"Note on {_some(names)}: {note}." for note, names in noted.items()),
+        *([f"Stopped early by ASHA, and so not tested: {_some(stopped)}"] if stopped else []),
         *failed,
         *([f"Unfinished: {_some(unfinished)}"] if unfinished else []),
     ]
@@ -181,14 +192,20 @@ def _remarks(runs: Sequence[Run], cells: Sequence[Cell]) -> list[str]:
 
 def _mixed(cells: Sequence[Cell]) -> list[str]:
     """A later release may have corrected a result, and devices round differently."""
-    sources = set()
+    sources, versions = set(), defaultdict(set)
     for outcome in (outcome for cell in cells for outcome in cell.finished):
         manifest = outcome.run.manifest
         trial = manifest["trials"][outcome.trial]
         release = (trial.get("packages") or manifest["packages"])["fedrbn-ray"]
         for actor in trial.get("actors", [])[:1]:
             sources.add(f"fedrbn-ray {release} on {actor['device']}")
-    return [f"These results come from {' and '.join(sorted(sources))}."] * (len(sources) > 1)
+        for name, digest in trial.get("code", {}).items():
+            versions[name].add(digest)
+    return [f"These results come from {' and '.join(sorted(sources))}."] * (len(sources) > 1) + [
+        f"These results come from {len(digests)} versions of the code of {name}."
+        for name, digests in versions.items()
+        if len(digests) > 1
+    ]
 
 
 def _repeats(repeats: Sequence[tuple[Outcome, Outcome]]) -> list[str]:

@@ -1,9 +1,10 @@
 """The paper's words for methods and settings."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fedrbn_ray._reports.cells import AT_SETTING, STUDY, Cell, varied
+from fedrbn_ray._settings.schema import OWN
 
 _METHODS = {
     "fedrbn": "FedRBN",
@@ -12,6 +13,17 @@ _METHODS = {
     "fatavg": "FATAvg",
     "fatprox": "FATProx",
     "fedrob": "FedRob",
+    "trades": "TRADES",
+    "mart": "MART",
+    "sfat": "SFAT",
+    "calfat": "CalFAT",
+}
+_ATTACKS = {
+    "fgsm": "FGSM",
+    "pgd": "PGD-{:.0f}",
+    "pgd-l2": "L2 PGD-{:.0f}",
+    "square": "Square-{:.0f}",
+    "autoattack": "AutoAttack",
 }
 _SYMBOLS = {"lambda": "λ", "temperature": "T", "epsilon": "ε", "prox_mu": "μ"}
 
@@ -31,7 +43,7 @@ def macs_text(macs: float) -> str:
 
 def setting_texts(cell: Cell, names: Collection[str]) -> list[str]:
     return [
-        f"{_SYMBOLS.get(name, name)}={value_text(name, value)}"
+        f"{_SYMBOLS.get(name, name.removeprefix(OWN))}={value_text(name, value)}"
         for name, value in cell.settings.items()
         if name in names and value is not None
     ]
@@ -78,6 +90,16 @@ def study_text(cell: Cell) -> str:
     data, threat_model, epsilon, steps = cell.values(STUDY)
     attack = f"PGD-{steps} at ε={value_text('epsilon', epsilon)}"
     return f"{data} ({len(cell.domains)}-domain), {attack}, threat model {threat_model}"
+
+
+def attack_text(row: Mapping[str, Any]) -> str:
+    """Of a row of evaluations.csv, like `PGD-100 ×5 at ε=8/255`."""
+    name: str = _ATTACKS.get(row["attack"], row["attack"]).format(row["steps"])
+    restarts = f" ×{row['restarts']}" if row["restarts"] > 1 else ""
+    epsilon = value_text("epsilon" if row["norm"] == "Linf" else "", row["epsilon"])
+    return f"{name}{restarts} at ε={epsilon}" + ", released" * bool(
+        row["threat_model"] == "released"
+    )
 
 
 def threat_notes(cells: Sequence[Cell]) -> list[str]:

@@ -47,8 +47,6 @@ class Progress:
     def __enter__(self) -> Self:
         if self._interactive:
             self._live.start(refresh=True)
-        else:
-            self._console.print(self._status())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -82,6 +80,9 @@ class Progress:
     def on_notice(self, trial: Trial, notice: str) -> None:
         self._console.print(f"[{self._elapsed()}] {trial.name}: {notice}")
 
+    def on_stop(self, trial: Trial, round_: int) -> None:
+        self._end(trial, f"stopped early, after round {round_}")
+
     def on_failure(self, trial: Trial, cause: str) -> None:
         self._end(trial, f"failed: {cause}")
 
@@ -94,7 +95,7 @@ class Progress:
 
     def _status(self) -> str:
         if not self._rounds:
-            return f"[{self._elapsed()}] starting Ray and the actors"
+            return f"[{self._elapsed()}] waiting for the actors"
         rounds = total = 0
         work_left = []
         for trial in self._trials:

@@ -4,6 +4,7 @@ import platform
 import sys
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fedrbn_ray._data.dataset import Dataset
@@ -19,6 +20,7 @@ def provenance(listing: Listing, dataset: Dataset, hardware: dict[str, Any]) -> 
     return {
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "arguments": sys.argv[1:],
+        "directory": str(Path.cwd()),
         "packages": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "data": {
             "fingerprint": dataset.fingerprint(),

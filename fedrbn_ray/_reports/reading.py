@@ -2,6 +2,9 @@
 
 import io
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +12,15 @@ from typing import Any
 
 import pandas as pd
 
-from fedrbn_ray._errors import InputError
+from fedrbn_ray._errors import InputError, StorageError
 from fedrbn_ray._records import MANIFEST
 from fedrbn_ray._reports.manifest import lacking_settings, parse_manifest
-from fedrbn_ray._reports.run_folder import RESULTS, ROUNDS, USERS
+from fedrbn_ray._reports.run_files import RunFiles
+from fedrbn_ray._reports.run_folder import EVALUATIONS, RESULTS, ROUNDS, USERS
+from fedrbn_ray._storage.store import Folder, open_store
 
 # A domain or a folder may be called `007` or `NA`.
-_TEXT = ("trial", "test_bn", "at_domains", "data", "domain", "notes")
+_TEXT = ("trial", "test_bn", "at_domains", "data", "domain", "notes", "test_samples", "warnings")
 
 
 def read_csv(path: Path, appended: bool = False) -> pd.DataFrame:
@@ -50,6 +55,12 @@ class Run:
     def users(self) -> pd.DataFrame:
         return self._table(USERS, "test_bn", "user", "domain", "role", "ra", "sa")
 
+    @cached_property
+    def evaluations(self) -> pd.DataFrame:
+        if not (self.folder / EVALUATIONS).exists():
+            return pd.DataFrame(columns=["trial"])
+        return self._table(EVALUATIONS, "test_bn", "epsilon", "ra", "sa", "worst_ra", "warnings")
+
     def _table(self, name: str, *columns: str) -> pd.DataFrame:
         return _checked(read_csv(self.folder / name, appended=True), self.folder / name, *columns)
 
@@ -73,11 +84,32 @@ def read_run(folder: Path) -> Run:
         raise InputError(f"cannot read {folder / MANIFEST}: {error.strerror}") from None
     scores = ("test_bn", "ra", "sa", "val_ra", "val_sa", "macs", "paper_macs", "notes")
     results = _checked(read_csv(folder / RESULTS), folder / RESULTS, *scores)
-    return Run(folder, manifest, results.assign(**lacking_settings(results.columns)))
+    lacking = lacking_settings(results.columns)
+    added = {name: float("nan") if value is None else value for name, value in lacking.items()}
+    return Run(folder, manifest, results.assign(**added))
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    with _opened(folder, RESULTS) as run:
+        return run.results
+
+
+def load_evaluations(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    with _opened(folder, RESULTS, EVALUATIONS) as run:
+        return run.evaluations
+
+
+@contextmanager
+def _opened(folder: str | os.PathLike[str], *tables: str) -> Iterator[Run]:
+    """Of a bucket, a copy of the `tables` alone."""
     try:
-        return read_run(Path(folder).expanduser()).results
-    except InputError as error:
+        if isinstance(store := open_store(os.fspath(folder)), Folder):
+            yield read_run(Path(folder).expanduser())
+            return
+        if MANIFEST not in store.names():
+            raise InputError(f"{store} is not a run folder: it has no {MANIFEST}")
+        with tempfile.TemporaryDirectory() as copy:
+            RunFiles(Path(copy), store, {}).download(MANIFEST, *tables)
+            yield read_run(Path(copy))
+    except (InputError, StorageError) as error:
         raise ValueError(str(error)) from None

@@ -17,16 +17,18 @@ def check_continues(
     # As the manifest would hold them: tuples become lists.
     difference = _difference(stored, json.loads(json.dumps(asked)), reached)
     if difference:
-        latest = [stored, *stored.get("resumed", [])][-1]
+        arguments = [stored, *stored.get("resumed", [])][-1].get("arguments") or []
         raise InputError(
-            f"--resume cannot continue {where}: {difference}. "
-            f"It last ran with: {shlex.join(latest.get('arguments') or [])}"
+            f"--resume cannot continue {where}: {difference}."
+            + f" It last ran with: {shlex.join(arguments)}" * bool(arguments)
         )
 
 
 def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -> str | None:
     if stored["command"] != asked["command"]:
         return f"it was made by {stored['command']}, not by {asked['command']}"
+    if bool(stored.get("search")) != bool(asked.get("search")):
+        return "only one of the two spaces has random axes or early stopping"
     old, new = stored["trials"], asked["trials"]
     for name, trial in old.items():
         # A setting that is in the name finds no twin, so the nearest trial stands in.
@@ -36,6 +38,12 @@ def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -
         twin = new.get(name) or min(new.values(), key=lambda t: len(_changes(trial, t, done)))
         if changes := _changes(trial, twin, done):
             return f"for {name}, {', and '.join(changes)}"
+        if (
+            done
+            and not twin["extendable"]
+            and twin["settings"]["rounds"] != trial["settings"]["rounds"]
+        ):
+            return f"{name} has a schedule or ASHA, so its number of rounds cannot change"
         if name not in new or _points(trial) != _points(twin):
             return f"the space around {name} has changed"
     known = {json.dumps(_points(trial, "seed"), sort_keys=True) for trial in old.values()}
@@ -54,10 +62,10 @@ def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -
 def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
     before, now = old["settings"], new["settings"]
     return [
-        f"{name} was {before[name]} and is now {now[name]}"
-        for name in now
+        f"{name} was {before.get(name)} and is now {now.get(name)}"
+        for name in now | before
         if name != "data"  # The fingerprint speaks for it.
-        and before[name] != now[name]
+        and before.get(name) != now.get(name)
         and not (name == "rounds" and now[name] > rounds_done)
     ]
 

@@ -3,20 +3,24 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._settings.schema import OWN
 from fedrbn_ray._storage.store import Folder, Store, storage_errors
 
 Row = dict[str, Any]
+_METHODS_OWN = re.compile(rf"{re.escape(OWN)}.+|.+_loss")
 
 
 class RunFiles:
     def __init__(self, path: Path, remote: Store | None, columns: Mapping[str, list[str]]) -> None:
-        """`columns` has those of each table."""
-        self._local, self._remote, self._columns = Folder(path), remote, columns
+        """`columns` has those of each table. A method's own settings and losses add to them."""
+        self.path, self._local, self._remote = path, Folder(path), remote
+        self._columns = {name: list(each) for name, each in columns.items()}
         self.store = remote or self._local
 
     def write(self, name: str, content: bytes) -> None:
@@ -24,9 +28,14 @@ class RunFiles:
         self.upload(name)
 
     def write_rows(self, name: str, rows: Iterable[Row]) -> None:
+        rows = list(rows)
+        self._columns[name] += self._new_columns(name, rows)
         self.write(name, self._csv(name, rows, header=True))
 
-    def append_rows(self, name: str, rows: Iterable[Row]) -> None:
+    def append_rows(self, name: str, rows: list[Row]) -> None:
+        if self._new_columns(name, rows):
+            self.write_rows(name, [*self._rows(name), *rows])
+            return
         path = self._local.path / name
         with storage_errors("write", path), path.open("ab") as file:
             file.write(self._csv(name, rows, header=False))
@@ -36,12 +45,15 @@ class RunFiles:
 
     def read_rows(self, name: str, trials: Container[str]) -> list[Row]:
         """As text, so that no number changes. A half-written last line is left out."""
-        content = self._local.read(name) or b""
-        text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
-        rows = list(csv.DictReader(io.StringIO(text)))
+        rows = self._rows(name)
+        known = all(_METHODS_OWN.fullmatch(str(key)) for key in self._new_columns(name, rows))
         for row in rows:
-            whole = row.keys() <= set(self._columns[name]) and None not in row.values()
-            if not (whole and row.get("trial", "") in trials and row.get("round", "1").isdigit()):
+            if not (
+                known
+                and None not in row.values()
+                and row.get("trial", "") in trials
+                and row.get("round", "1").isdigit()
+            ):
                 raise InputError(f"{self.store}/{name} is damaged, or was edited")
         return rows
 
@@ -58,6 +70,15 @@ class RunFiles:
         for name in names if self._remote else ():
             if (content := self.store.read(name)) is not None:
                 self._local.write(name, content)
+
+    def _rows(self, name: str) -> list[Row]:
+        content = self._local.read(name) or b""
+        text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
+        return list(csv.DictReader(io.StringIO(text)))
+
+    def _new_columns(self, name: str, rows: Iterable[Row]) -> list[str]:
+        keys = dict.fromkeys(key for row in rows for key in row)
+        return [key for key in keys if key not in self._columns[name]]
 
     def _csv(self, name: str, rows: Iterable[Row], header: bool) -> bytes:
         text = io.StringIO()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fedrbn_ray._errors import InputError, StorageError
@@ -33,11 +34,13 @@ from fedrbn_ray._storage.store import Folder, Store
 RESULTS, ROUNDS, USERS = "results.csv", "rounds.csv", "users.csv"
 LOG, TRIALS = "ray.log", "trials"
 ALPHA, REPORT, REPORT_FILES = "alpha.csv", "report.html", "report"
+TENSORBOARD, EVALUATIONS, EVALUATION_FILES = "tensorboard", "evaluations.csv", "evaluations"
 _OURS = (
     *(MANIFEST, RESULTS, ROUNDS, USERS, LOG, TRIALS, CHECKPOINTS, ALPHA, REPORT, REPORT_FILES),
-    *("model.safetensors", "last.safetensors"),
+    *("model.safetensors", "last.safetensors", EVALUATIONS, EVALUATION_FILES),
 )
 
+_DONE = ("finished", "stopped")
 _KEY = ["trial", "method", "lambda", "seed"]
 _COLUMNS = {
     RESULTS: list(
@@ -91,8 +94,8 @@ def _alpha_csv(alpha: Alpha) -> bytes:
     return text.getvalue().encode()
 
 
-def _val(report: RoundReport | Tested) -> dict[str, float]:
-    return {"val_ra": report.val.ra, "val_sa": report.val.sa} if report.val else {}
+def _val(tested: Tested) -> dict[str, float]:
+    return {"val_ra": tested.val.ra, "val_sa": tested.val.sa} if tested.val else {}
 
 
 class RunFolder:
@@ -113,19 +116,12 @@ class RunFolder:
         self.files = RunFiles(self.path, remote, _COLUMNS)
         self._results: dict[str, list[Row]] = {}
         self._last_round: dict[str, int] = {}
-        self._packages = about.get("packages")
+        self._packages, self._code = about.get("packages"), about.get("code", {})
+        self._sweep = about["command"] == "tune"
+        # The mean of validation RA and SA, by trial and round.
+        self.validations: dict[str, dict[int, float]] = {}
         self.superseded: str | None = None  # Where results went that more rounds will replace.
-        self._trials: dict[str, dict[str, Any]] = {
-            trial.name: {
-                "status": "unfinished",
-                "folder": f"{TRIALS}/{trial.name}" if about["command"] == "tune" else ".",
-                "settings": trial.settings.model_dump(),
-                "users": trial.users,
-                "at_users": trial.at_users,
-                "points": [point._asdict() for point in trial.points],
-            }
-            for trial in trials
-        }
+        self._trials = {trial.name: self._entry(trial) for trial in trials}
         self._manifest = {"format_version": FORMAT_VERSION, **about, "trials": self._trials}
         store = self.files.store
         check_usable(store, resume)
@@ -136,16 +132,36 @@ class RunFolder:
             for name in _COLUMNS:
                 self.files.write_rows(name, [])
 
+    def _entry(self, trial: Trial) -> dict[str, Any]:
+        return {
+            "status": "unfinished",
+            "folder": f"{TRIALS}/{trial.name}" if self._sweep else ".",
+            "settings": trial.settings.model_dump(),
+            "users": trial.users,
+            "at_users": trial.at_users,
+            "extendable": trial.extendable,
+            "points": [point._asdict() for point in trial.points],
+        }
+
+    def add(self, trials: Sequence[Trial], search: dict[str, Any] | None) -> None:
+        """All trials so far, after a search has drawn more."""
+        for trial in trials:
+            entry = self._entry(trial)
+            self._trials.setdefault(trial.name, entry)["points"] = entry["points"]
+        self._manifest["search"] = search
+        self._write_manifest()
+
     @property
     def trial_folders(self) -> dict[str, str]:
         return {name: trial["folder"] for name, trial in self._trials.items()}
 
     def is_finished(self, trial: Trial) -> bool:
-        return trial.name in self._results
+        """Or stopped early, which leaves no work either."""
+        return self._trials[trial.name]["status"] in _DONE
 
     @property
     def finished(self) -> bool:
-        return len(self._results) == len(self._trials)
+        return all(trial["status"] in _DONE for trial in self._trials.values())
 
     def _take_up(self, stored: dict[str, Any], store: Store) -> None:
         alphas = [f"{folder}/{ALPHA}" for folder in self.trial_folders.values()]
@@ -163,6 +179,8 @@ class RunFolder:
             whole = old["status"] == "finished" and name in results.keys() & with_users
             if whole and not extended:
                 self._trials[name], self._results[name] = old, results[name]
+            elif old["status"] == "stopped":
+                self._trials[name] = old
             else:
                 if whole:
                     self.superseded = f"before-resume-{len(stored.get('resumed', [])) + 1}"
@@ -173,15 +191,18 @@ class RunFolder:
             settings, round_ = self._trials[row["trial"]]["settings"], int(row["round"])
             if round_ < settings["rounds"] and round_ % (settings["eval_every"] or 1):
                 row |= {"val_ra": "", "val_sa": ""}  # It was the last round, and is no more.
+            self._note_validation(row)
 
-        now = {
-            key: self._manifest.get(key) for key in ("created", "arguments", "packages", "hardware")
-        }
+        keys = ("created", "arguments", "directory", "packages", "code", "hardware")
+        now = {key: self._manifest.get(key) for key in keys}
         resumed = [*stored.get("resumed", []), now]
         self._manifest = stored | {"trials": self._trials, "resumed": resumed}
         if self.superseded and MANIFEST not in store.names(self.superseded):
             for name in (*_COLUMNS, MANIFEST):
                 self.files.write(f"{self.superseded}/{name}", store.read(name) or b"")
+        if self.superseded and (evaluated := store.read(EVALUATIONS)) is not None:
+            self.files.write(f"{self.superseded}/{EVALUATIONS}", evaluated)
+            store.delete(EVALUATIONS)
         # The manifest last: it must never give an old result a new number of rounds.
         self._write_results()
         self.files.write_rows(USERS, (r for r in tables[USERS] if r["trial"] in self._results))
@@ -199,10 +220,14 @@ class RunFolder:
             kept = (r for r in rows if r["trial"] != trial.name or int(r["round"]) < report.round)
             self.files.write_rows(ROUNDS, kept)
         self._last_round[trial.name] = report.round
-        row = _key(trial) | {"round": report.round, "train_seconds": round(report.train_seconds, 4)}
-        row["epoch_seconds"] = round(report.epoch_seconds, 4)
-        losses = {f"{name}_loss": loss for name, loss in report.losses.items()}
-        self.files.append_rows(ROUNDS, [row | losses | _val(report)])
+        row = _key(trial) | {"round": report.round} | report.metrics()
+        self.files.append_rows(ROUNDS, [row])
+        self._note_validation(row)
+
+    def _note_validation(self, row: Row) -> None:
+        if row.get("val_ra", "") != "":
+            score = fmean([float(row["val_ra"]), float(row["val_sa"])])
+            self.validations.setdefault(row["trial"], {})[int(row["round"])] = score
 
     def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None:
         notes = list(report.notes)
@@ -234,8 +259,15 @@ class RunFolder:
         ]
         self._write_results()
         self._trials[trial.name].update(
-            status="finished", actors=[a._asdict() for a in actors], packages=self._packages
+            status="finished",
+            actors=[actor._asdict() for actor in actors],
+            packages=self._packages,
+            code={name: self._code[name] for name in trial.code if name in self._code},
         )
+        self._write_manifest()
+
+    def on_stop(self, trial: Trial, round_: int) -> None:
+        self._trials[trial.name].update(status="stopped", stopped_round=round_)
         self._write_manifest()
 
     def on_notice(self, trial: Trial, notice: str) -> None:

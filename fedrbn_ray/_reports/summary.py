@@ -1,11 +1,14 @@
 """Tables with a row for every point: its scores, its scores by domain, or what it would cost."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
 
 from fedrbn_ray._records import Trial
-from fedrbn_ray._reports.cells import Cell, Spread, by_at_setting, varied
+from fedrbn_ray._reports.cells import Cell, Outcome, Spread, by_at_setting, varied
 from fedrbn_ray._reports.formats import Entry, Number, Table, score
-from fedrbn_ray._reports.labels import at_text, macs_text, threat_notes, value_text
+from fedrbn_ray._reports.labels import at_text, attack_text, macs_text, threat_notes, value_text
 
 
 def _shown(cells: Sequence[Cell]) -> list[str]:
@@ -96,6 +99,36 @@ def domain_table(study: Sequence[Cell]) -> Table | None:
         rows,
         [("", len(shown) + 1), *((domain, 2) for domain in domains)],
         ["Test accuracy in percent. A dash: the domain has no such user.", *threat_notes(study)],
+        labels=len(shown) + 1,
+    )
+
+
+def evaluation_table(study: Sequence[Cell]) -> Table | None:
+    """What `evaluate` found, with a row for every point and attack."""
+    shown, seeds = _shown(study), max(len(cell.finished) for cell in study)
+    rows, warnings = [], []
+    for cell in study:
+        by_attack: dict[tuple[str, str], dict[Outcome, Any]] = {}
+        for outcome in cell.finished:
+            for row in outcome.evaluations:
+                by_attack.setdefault((attack_text(row), row["test_samples"]), {})[outcome] = row
+                if pd.notna(row["warnings"]):
+                    warnings += [f"{outcome.trial}: {w}." for w in row["warnings"].split("; ")]
+        for attack, found in by_attack.items():
+            spreads = (Spread.of([r[s] for r in found.values()]) for s in ("ra", "sa", "worst_ra"))
+            rows.append([*_labels(cell, shown), *attack, *(score(s, seeds) for s in spreads)])
+    if not rows:
+        return None
+    worst = "Worst RA: the images that are right, and that none of the attacks turned within ε."
+    return Table(
+        "Under other attacks",
+        [*shown, "attack", "images a user", "RA", "SA", "worst RA"],
+        rows,
+        notes=[
+            f"Test accuracy in percent. {worst}",
+            *dict.fromkeys(warnings),
+            *threat_notes(study),
+        ],
         labels=len(shown) + 1,
     )
 

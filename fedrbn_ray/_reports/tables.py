@@ -9,7 +9,7 @@ from fedrbn_ray._reports.cells import Cell, Results
 from fedrbn_ray._reports.formats import WRITERS, Table, print_table, printable
 from fedrbn_ray._reports.labels import study_text
 from fedrbn_ray._reports.paper_tables import ablation_table, benchmark_table
-from fedrbn_ray._reports.summary import domain_table, summary_table
+from fedrbn_ray._reports.summary import domain_table, evaluation_table, summary_table
 
 
 def _for_each_study(
@@ -26,6 +26,7 @@ TABLES: dict[str, Callable[[Results], list[Table]]] = {
     "summary": lambda results: [table] if (table := summary_table(results.cells)) else [],
     "benchmark": _for_each_study(benchmark_table),
     "ablation": _for_each_study(ablation_table),
+    "evaluations": _for_each_study(evaluation_table),
     "domains": _for_each_study(domain_table),
 }
 

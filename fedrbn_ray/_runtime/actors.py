@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import ray
 import torch
@@ -10,6 +10,7 @@ import torch
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._federation.client import Client, Shift
 from fedrbn_ray._federation.messages import Broadcast, TrainTask, Update
+from fedrbn_ray._plugins import Plugin, install
 from fedrbn_ray._records import Placement
 from fedrbn_ray._runtime.allocator import keep_freed_memory
 
@@ -24,7 +25,8 @@ def _choose_device() -> torch.device:
 
 
 class ClientActor(Client):
-    def __init__(self, dataset: Dataset, threads: int) -> None:
+    def __init__(self, dataset: Dataset, threads: int, plugins: Mapping[str, Plugin]) -> None:
+        install(plugins)
         torch.set_num_threads(threads)
         keep_freed_memory()
         super().__init__(dataset, _choose_device())

@@ -3,7 +3,7 @@
 import torch
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
-from fedrbn_ray._errors import DivergedError, StorageError
+from fedrbn_ray._errors import DivergedError, InputError, StorageError
 
 _LESS_MEMORY = "lower --actors or --batch-size, or raise --cpus-per-actor so that fewer run at once"
 
@@ -27,7 +27,7 @@ def describe(error: BaseException) -> str:
     error = _root(error)
     if isinstance(error, DivergedError):
         return f"training diverged ({error}); try a lower --lr"
-    if isinstance(error, StorageError | ClientsLostError):
+    if isinstance(error, InputError | StorageError | ClientsLostError):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
         return "a GPU ran out of memory; raise --gpus-per-actor, or lower --batch-size"

@@ -9,6 +9,7 @@ import ray
 import torch
 from ray import tune
 
+from fedrbn_ray import _plugins
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._data.users import make_users
 from fedrbn_ray._errors import StorageError
@@ -35,6 +36,7 @@ class SweepContext:
     fingerprint: str
     store: Store
     folders: dict[str, str]
+    plugins: dict[str, _plugins.Plugin]
 
 
 class Driver(tune.Trainable):
@@ -43,7 +45,9 @@ class Driver(tune.Trainable):
         keep_freed_memory()
         self._context = context
         self._notices: list[str] = []
-        self._pool = ActorPool(context.plan, context.dataset, self._notices.append)
+        self._release = f"fedrbn-ray {version('fedrbn-ray')} and torch {torch.__version__}"
+        _plugins.install(context.plugins)
+        self._pool = ActorPool(context.plan, context.dataset, context.plugins, self._notices.append)
         self._dataset = ray.get(context.dataset)
         self.reset_config(config)
 
@@ -78,9 +82,10 @@ class Driver(tune.Trainable):
             final = self._finish(training)
             return {"final_report": final, "placements": self._pool.placements(), "done": True}
         report = training.step()
+        plugins, names = self._context.plugins, (self._settings.method, self._settings.model)
+        code = "".join(f", {name} at {plugins[name].digest}" for name in names if name in plugins)
         self._checkpoints.trained_with |= {
-            f"fedrbn-ray {version('fedrbn-ray')} and torch {torch.__version__} "
-            f"on {each.device_name} with {each.threads} thread(s)"
+            f"{self._release} on {each.device_name} with {each.threads} thread(s){code}"
             for each in self._pool.placements()
         }
         return {"round_report": report}
@@ -97,8 +102,8 @@ class Driver(tune.Trainable):
         if standing:
             self._notices.append(f"continued from round {standing.last.round}")
         recipe = Recipe.of(settings, self._dataset.num_classes)
-        users = make_users(self._dataset.domains, settings)
-        return Training(Server(recipe, users, self._pool, self._trial["forward_macs"]), standing)
+        users = make_users(self._dataset.domains, settings, self._dataset.labels)
+        return Training(Server(recipe, users, self._pool, self._trial["image_costs"]), standing)
 
     def _finish(self, training: Training) -> FinalReport:
         for name, state in {"last": training.last, "model": training.chosen}.items():
@@ -106,6 +111,6 @@ class Driver(tune.Trainable):
             self._context.store.write(path, weights_file(state, self._settings))
         final = training.test(self._trial["test_bns"])
         if len(mixed := sorted(self._checkpoints.trained_with)) > 1:
-            note = f"it trained with {' and with '.join(mixed)}, which round differently"
+            note = f"it trained with {' and with '.join(mixed)}, so no unbroken run gives the same"
             return replace(final, notes=[*final.notes, note])
         return final

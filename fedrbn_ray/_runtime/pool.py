@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._federation.balance import portions
-from fedrbn_ray._federation.messages import Broadcast, EvalTask, TrainTask, Update
+from fedrbn_ray._federation.messages import (
+    AttackTask,
+    Broadcast,
+    EvalTask,
+    TrainTask,
+    Update,
+    Verdict,
+)
+from fedrbn_ray._plugins import Plugin
 from fedrbn_ray._records import Placement, Score
 from fedrbn_ray._runtime.actors import ClientActor
 from fedrbn_ray._runtime.causes import ClientsLostError, describe, is_loss
@@ -21,6 +29,11 @@ from fedrbn_ray._runtime.sizing import Plan
 
 _RETRIES = 3
 _SECONDS_FOR_ALL, _SECONDS_FOR_ANY = 120, 600  # To wait for actors that are starting.
+
+
+def share(dataset: Dataset) -> "ray.ObjectRef[Dataset]":
+    """The command owns it, so it outlives any driver."""
+    return ray.put(dataset)
 
 
 @dataclass(eq=False)
@@ -33,15 +46,19 @@ class _Member:
 
 
 class ActorPool:
-    """One client actor in each bundle of the calling trial's placement group.
+    """One client actor in each bundle of the calling trial's placement group, if there is one.
 
     A replacement joins in when it is ready, and the others carry on if it never is.
     """
 
     def __init__(
-        self, plan: Plan, dataset: "ray.ObjectRef[Dataset]", notify: Callable[[str], None]
+        self,
+        plan: Plan,
+        dataset: "ray.ObjectRef[Dataset]",
+        plugins: Mapping[str, Plugin],
+        notify: Callable[[str], None],
     ) -> None:
-        self._plan, self._dataset, self._notify = plan, dataset, notify
+        self._plan, self._dataset, self._plugins, self._notify = plan, dataset, plugins, notify
         self._device: tuple[str, int] | None = None
         self._members = [self._start(bundle, losses=0) for bundle in range(plan.actors)]
         deadline = time.monotonic() + _SECONDS_FOR_ALL
@@ -58,24 +75,33 @@ class ActorPool:
         # A user's arrays are views, and would keep all of an update in the object store.
         return [
             replace(update, local=deepcopy(update.local), kept=deepcopy(update.kept))
-            for update in self._deal("work", broadcast, tasks)
+            for update in self._deal("work", broadcast, tasks, self._portions(tasks))
         ]
 
     def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
-        answers = self._deal("evaluate", broadcast, tasks)
+        answers = self._deal("evaluate", broadcast, tasks, self._portions(tasks))
         return {user: score for scores in answers for user, score in scores.items()}
+
+    def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> Iterator[Verdict]:
+        """One task at a time, as each may take minutes and is worth saving."""
+        for verdicts in self._deal("attack", broadcast, tasks, [[k] for k in range(len(tasks))]):
+            yield from verdicts
 
     def close(self) -> None:
         for member in self._members:
             ray.kill(member.actor)
 
-    def _deal(self, call: str, broadcast: Broadcast, tasks: Sequence[Any]) -> list[Any]:
+    def _portions(self, tasks: Sequence[TrainTask | EvalTask]) -> list[list[int]]:
+        return portions([task.cost for task in tasks], len(self._members))
+
+    def _deal(
+        self, call: str, broadcast: Broadcast, tasks: Sequence[Any], dealt: list[list[int]]
+    ) -> Iterator[Any]:
         """A call that answers None leaves its work in the actor, until `end_shift` hands it in."""
         stored = ray.put(broadcast)  # Once, however many actors read it.
-        queue = deque(portions([task.cost for task in tasks], len(self._members)))
+        queue = deque(dealt)
         held: dict[_Member, list[list[int]]] = {}
         calls: dict[ray.ObjectRef[Any], _Member] = {}
-        answers = []
         while queue or held:
             busy = set(calls.values())
             for member in (each for each in self._members if each.placement and each not in busy):
@@ -86,11 +112,10 @@ class ActorPool:
                 elif member in held:  # At once, while the others still train.
                     calls[member.actor.end_shift.remote()] = member
             if answered := self._wait(calls):
-                answers.append(answered[1])
                 del held[answered[0]]
+                yield answered[1]
             for dead in held.keys() - set(self._members):
                 queue.extendleft(held.pop(dead))
-        return answers
 
     def _wait(
         self, calls: "dict[ray.ObjectRef[Any], _Member]", seconds: float | None = None
@@ -121,15 +146,16 @@ class ActorPool:
 
     def _start(self, bundle: int, losses: int) -> _Member:
         group = ray.util.get_current_placement_group()
-        assert group is not None
         actor: Any = (
             ray.remote(ClientActor)
             .options(
                 num_cpus=self._plan.cpus_per_actor,
                 num_gpus=self._plan.gpus_per_actor,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)
+                if group
+                else None,
             )
-            .remote(self._dataset, self._plan.threads)
+            .remote(self._dataset, self._plan.threads, self._plugins)
         )
         return _Member(bundle, actor, actor.placement.remote(), losses)
 

@@ -53,7 +53,19 @@ def local_node() -> Node:
 
 
 def make_plan(launch: Launch, nodes: Sequence[Node], trials: Sequence[Trial]) -> Plan:
-    """Ray waits for ever on a request that cannot be placed, so such a one is refused here."""
+    slots, gpus = _capacity(launch, nodes, max(trial.weight_bytes for trial in trials))
+    actors = launch.actors or _fastest(slots, trials)
+    return Plan(actors, launch.cpus_per_actor, gpus, min(len(trials), slots // actors))
+
+
+def evaluation_plan(launch: Launch, nodes: Sequence[Node], weight_bytes: int, tasks: int) -> Plan:
+    slots, gpus = _capacity(launch, nodes, weight_bytes)
+    return Plan(launch.actors or min(slots, tasks), launch.cpus_per_actor, gpus, 1)
+
+
+def _capacity(launch: Launch, nodes: Sequence[Node], weight_bytes: int) -> tuple[int, float]:
+    """The actors that can run at once, and the share of a GPU that each holds. Ray waits for
+    ever on a request that cannot be placed, so such a one is refused here."""
     cpus, gpus = launch.cpus_per_actor, launch.gpus_per_actor
     if gpus is None:
         gpus = _gpu_share(nodes, cpus)
@@ -67,14 +79,12 @@ def make_plan(launch: Launch, nodes: Sequence[Node], trials: Sequence[Trial]) ->
             "--gpus-per-actor"
         )
     # Memory is only estimated, so it never overrules --actors.
-    each = _PROCESS_BYTES + _WEIGHT_COPIES * max(trial.weight_bytes for trial in trials)
+    each = _PROCESS_BYTES + _WEIGHT_COPIES * weight_bytes
     room = sum(min(_slots([node], cpus, gpus), node.memory // each) for node in nodes)
     if gpus and _fit(1, gpus) > _MOST_ON_A_GPU:
         # Ray fills one device before the next, and a share caps no memory.
         room = min(room, _MOST_ON_A_GPU)
-    slots = max(room, launch.actors or 1)
-    actors = launch.actors or _fastest(slots, trials)
-    return Plan(actors, cpus, gpus, min(len(trials), slots // actors))
+    return max(room, launch.actors or 1), gpus
 
 
 def room_for(plan: Plan, nodes: Sequence[Node]) -> int:

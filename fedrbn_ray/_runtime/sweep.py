@@ -10,42 +10,40 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 
-from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._errors import StorageError
 from fedrbn_ray._records import Observer, Trial
 from fedrbn_ray._runtime.causes import describe
 from fedrbn_ray._runtime.cluster import live_nodes
 from fedrbn_ray._runtime.driver import Driver, SweepContext
+from fedrbn_ray._runtime.early_stopping import EarlyStopping
 from fedrbn_ray._runtime.sizing import Plan, room_for
 
 _RETRIES = 3  # For a trial, without a new round in between.
 _SECONDS_FOR_NODES = 600
 
 
-def share(dataset: Dataset) -> "ray.ObjectRef[Dataset]":
-    """The command owns it, so it outlives any driver."""
-    return ray.put(dataset)
-
-
 def run_trials(
-    trials: Sequence[Trial], context: SweepContext, observers: Sequence[Observer]
+    trials: Sequence[Trial],
+    context: SweepContext,
+    observers: Sequence[Observer],
+    early_stopping: EarlyStopping | None = None,
+    trackers: Sequence[tune.Callback] = (),
 ) -> None:
     """Tune's own retries would wait for ever on a cluster that has shrunk. So each pass gives
     Tune the trials that are left, sized to the nodes that are left."""
     # It warns that Tune's own result files are missing, and the run folder's replace them.
     logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)
-    relay = _Relay(trials, observers)
+    relay = _Relay(trials, observers, early_stopping)
     while relay.left:
         if not (room := _wait_for_room(context.plan)):
             relay.give_up(f"no node had room for a client actor for {_SECONDS_FOR_NODES} seconds")
             return
         plan = replace(context.plan, actors=min(context.plan.actors, room))
         try:
-            _one_pass(relay, replace(context, plan=plan), room)
+            _one_pass(relay, replace(context, plan=plan), room, trackers)
         except Exception:
             if relay.storage_error:  # Tune has buried it in a traceback.
                 raise relay.storage_error from None
@@ -59,7 +57,9 @@ def _wait_for_room(plan: Plan) -> int:
     return room
 
 
-def _one_pass(relay: "_Relay", context: SweepContext, room: int) -> None:
+def _one_pass(
+    relay: "_Relay", context: SweepContext, room: int, trackers: Sequence[tune.Callback]
+) -> None:
     plan = context.plan
     bundle = {"CPU": plan.cpus_per_actor, "GPU": plan.gpus_per_actor}
     # The driver's own bundle is empty: it works only while its clients wait.
@@ -70,7 +70,7 @@ def _one_pass(relay: "_Relay", context: SweepContext, room: int) -> None:
             "name": trial.name,
             "settings": trial.settings.model_dump(),
             "test_bns": trial.test_bns,
-            "forward_macs": trial.forward_macs,
+            "image_costs": trial.image_costs,
         }
         for trial in sorted(relay.left.values(), key=lambda trial: -trial.work)
     ]
@@ -83,6 +83,7 @@ def _one_pass(relay: "_Relay", context: SweepContext, room: int) -> None:
             param_space={"trial": tune.grid_search(configs)},
             tune_config=tune.TuneConfig(
                 reuse_actors=True,
+                scheduler=relay.early_stopping,
                 max_concurrent_trials=plan.concurrent_trials if held_back else None,
                 trial_name_creator=_name,
                 trial_dirname_creator=_name,
@@ -91,7 +92,7 @@ def _one_pass(relay: "_Relay", context: SweepContext, room: int) -> None:
                 name=Path(state).name,
                 storage_path=state,
                 verbose=0,
-                callbacks=[relay],
+                callbacks=[relay, *trackers],
                 stop=_Stranded(relay, plan),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
@@ -110,7 +111,13 @@ def _cause(trial: TuneTrial) -> str:
 
 
 class _Relay(tune.Callback):
-    def __init__(self, trials: Sequence[Trial], observers: Sequence[Observer]) -> None:
+    def __init__(
+        self,
+        trials: Sequence[Trial],
+        observers: Sequence[Observer],
+        early_stopping: EarlyStopping | None,
+    ) -> None:
+        self.early_stopping = early_stopping
         self.left = {trial.name: trial for trial in trials}
         self.running: set[str] = set()
         self.storage_error: StorageError | None = None
@@ -140,6 +147,9 @@ class _Relay(tune.Callback):
             if report.round > self._furthest[name]:
                 self._furthest[name], self._deaths[name] = report.round, 0
             self._tell(lambda observer: observer.on_round(ours, report))
+            if self.early_stopping and name in self.early_stopping.stopped:
+                self._tell(lambda observer: observer.on_stop(ours, report.round))
+                self._end(name)
         elif "failure" in result:
             self._fail(name, result["failure"])
         else:

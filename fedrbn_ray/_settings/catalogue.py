@@ -1,12 +1,18 @@
 """What can be named: methods and models by import path, which spares torch, and data by URL."""
 
-METHODS = {
+PAPER_METHODS = {
     "fedrbn": "fedrbn_ray._methods.fedrbn:FedRBN",
     "fatbn": "fedrbn_ray._methods.fat:FATBN",
     "fatavg": "fedrbn_ray._methods.fat:FATAvg",
     "fatavg-dbn": "fedrbn_ray._methods.fat:FATAvgDBN",
     "fatprox": "fedrbn_ray._methods.fatprox:FATProx",
     "fedrob": "fedrbn_ray._methods.fedrob:FedRob",
+}
+METHODS = PAPER_METHODS | {
+    "trades": "fedrbn_ray._methods.trades:TRADES",
+    "mart": "fedrbn_ray._methods.mart:MART",
+    "sfat": "fedrbn_ray._methods.sfat:SFAT",
+    "calfat": "fedrbn_ray._methods.calfat:CalFAT",
 }
 
 MODELS = {

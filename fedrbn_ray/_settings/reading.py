@@ -9,12 +9,17 @@ from typing import Any
 import yaml
 
 from fedrbn_ray._errors import InputError, unknown
+from fedrbn_ray._settings.schema import OWN
+
+
+def plain_key(written: object) -> str:
+    return str(written).strip().lower().replace("-", "_")
 
 
 def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for written, value in pairs:
-        key = str(written).strip().lower().replace("-", "_")
+        key = plain_key(written)
         if key in mapping:
             raise ValueError(f"{written!r} is set twice")
         mapping[key] = value
@@ -67,7 +72,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_keys(mapping: dict[str, Any], known: Collection[str], path: Path) -> None:
+def check_keys(mapping: dict[str, Any], known: Collection[str], path: object) -> None:
     for key in mapping:
-        if key not in known:
+        if key not in known and not key.startswith(OWN):
             raise InputError(f"{path}: {unknown('setting', key, known)}")

@@ -1,69 +1,76 @@
 """Layering: a flag beats the settings file, which beats the space, which beats the preset."""
 
-import reprlib
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-from pydantic import ValidationError
+from typing import Any
 
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._settings.layers import FLAGS, Layer, validate
 from fedrbn_ray._settings.presets import PRESETS
 from fedrbn_ray._settings.reading import check_keys, read_mapping
-from fedrbn_ray._settings.schema import Launch, Settings
-from fedrbn_ray._settings.spaces import MAX_TRIALS, Space
+from fedrbn_ray._settings.schema import Launch, Searching, Settings
+from fedrbn_ray._settings.spaces import MAX_TRIALS, Space, random_axes
 
-_Model = TypeVar("_Model", Launch, Settings)
-
-
-class _Layer(NamedTuple):
-    values: dict[str, Any]
-    file: Path | None = None
+_LAUNCH = frozenset(Launch.names())
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class Request:
+    """What `train` or `tune` was asked for, checked as far as it can be without the data."""
+
+    def __init__(
+        self,
+        flags: dict[str, Any],
+        config: Path | None = None,
+        space: Space | None = None,
+        seeds: int = 1,
+        source: str = FLAGS,
+    ) -> None:
+        self._given, self._seeds, self.source = [Layer(flags, source)], seeds, source
+        if config is not None:
+            self._given.insert(0, Layer(read_mapping(config), str(config)))
+            check_keys(self._given[0].values, Settings.names() + Launch.names(), config)
+        given = {key for layer in self._given for key in layer.values}
+        self.launch = validate(Launch, self._given, without=given - _LAUNCH)
+        if seeds < 1:
+            raise InputError(f"--seeds must be 1 or more, not {seeds}")
+
+        # A flag pins its axis, which is then no longer one to search.
+        self.grid = (
+            [{k: v for k, v in p.items() if k not in given} for p in space.points]
+            if space
+            else [{}]
+        )
+        self.space = space and replace(space, points=self.grid)
+        self.searching = space.searching if space else Searching()
+        size = seeds * sum(self.searching.samples if random_axes(p) else 1 for p in self.grid)
+        if size > MAX_TRIALS:
+            raise InputError(f"{size:,} trials, and a sweep may have {MAX_TRIALS:,}")
+        # Every point of the grids, with each of its random axes at each of its ends.
+        self.corners = [
+            each for p in self.grid for end in _corners(p) for each in self.settings(end)
+        ]
+        if seeds > 1 and len({settings.seed for settings in self.corners[::seeds]}) > 1:
+            raise InputError("the space sweeps seed already, so --seeds cannot be added to it")
+
+    def settings(self, point: dict[str, Any]) -> list[Settings]:
+        """A point whose random axes are drawn, with every seed."""
+        space = Layer(point, str(self.space.path) if self.space else FLAGS)
+        layers = [Layer(PRESETS[self.launch.preset]), space, *self._given]
+        settings = validate(Settings, layers, without=_LAUNCH)
+        return [settings.model_copy(update={"seed": settings.seed + n}) for n in range(self._seeds)]
+
+
+def _corners(point: dict[str, Any]) -> list[dict[str, Any]]:
+    axes = random_axes(point).items()
+    return [
+        point | {key: axis.values[place % len(axis.values)] for key, axis in axes}
+        for place in range(max((len(axis.values) for _, axis in axes), default=1))
+    ]
 
 
 def resolve(
     flags: dict[str, Any], config: Path | None = None, space: Space | None = None, seeds: int = 1
 ) -> tuple[Launch, list[Settings]]:
-    """The launch options, and the settings of every point of the space with every seed."""
-    given = [_Layer(flags)]
-    if config is not None:
-        given.insert(0, _Layer(read_mapping(config), config))
-        check_keys(given[0].values, Settings.names() + Launch.names(), config)
-    launch = _validate(Launch, given)
-    preset = _Layer(PRESETS[launch.preset])
-    points = [_Layer(point, space.path) for point in space.points] if space else [_Layer({})]
-    trials = [_validate(Settings, [preset, point, *given]) for point in points]
-
-    if seeds < 1:
-        raise InputError(f"--seeds must be 1 or more, not {seeds}")
-    if seeds > 1 and len({trial.seed for trial in trials}) > 1:
-        raise InputError("the space sweeps seed already, so --seeds cannot be added to it")
-    if len(trials) * seeds > MAX_TRIALS:
-        raise InputError(f"{len(trials) * seeds:,} trials, and a sweep may have {MAX_TRIALS:,}")
-    return launch, [
-        trial.model_copy(update={"seed": trial.seed + offset})
-        for trial in trials
-        for offset in range(seeds)
-    ]
-
-
-def _validate(model: type[_Model], layers: list[_Layer]) -> _Model:
-    others = set(Settings.names() + Launch.names()) - set(model.names())
-    winner = {key: layer for layer in layers for key in layer.values if key not in others}
-    try:
-        return model.model_validate({key: layer.values[key] for key, layer in winner.items()})
-    except ValidationError as errors:
-        error = errors.errors()[0]
-    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    if error["type"] == "string_too_short":
-        problem = "must not be empty"
-    if not error["loc"]:
-        raise InputError(problem)
-    key = str(error["loc"][0])
-    where = f"{winner[key].file}: {key}" if winner[key].file else flag(key)
-    if problem.startswith("unknown"):
-        raise InputError(f"{where}: {problem}")
-    raise InputError(f"{where} is {reprlib.repr(winner[key].values[key])}, but {problem}")
+    """The launch options, and the settings of every point of a grid with every seed."""
+    request = Request(flags, config, space, seeds)
+    return request.launch, request.corners

@@ -9,14 +9,23 @@ from fedrbn_ray._settings.presets import PRESETS
 from fedrbn_ray._settings.values import CountOrAll, Domains, Real, Whole, one_of
 
 BUILTIN = "builtin"
+# What a method's own settings start with, so that no later setting of ours can take their names.
+OWN = "method."
+_REFERENCE = r".+:[^:]+"
 TEST_BNS = ("clean", "adv-uniform", "adv")
 
 
-def _setting(group: str, description: str, **constraints: Any) -> Any:
+def setting(group: str, description: str, **constraints: Any) -> Any:
     return Field(description=description, json_schema_extra={"group": group}, **constraints)
 
 
-class _Schema(BaseModel):
+def check_epsilon(epsilon: float) -> float:
+    if epsilon >= 1:
+        raise ValueError(f"must be below 1, as pixels are in [0, 1]; did you mean {epsilon:g}/255?")
+    return epsilon
+
+
+class Schema(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
     )
@@ -30,82 +39,103 @@ class _Schema(BaseModel):
         ]
 
 
-class Settings(_Schema):
+class Settings(Schema):
     """All that decides a trial's result, apart from the device type and the threads per actor."""
 
-    method: Annotated[str, one_of("method", METHODS)] = _setting("method", ", ".join(METHODS))
-    lambda_: Real = _setting(
+    model_config = ConfigDict(extra="allow")  # The method's own, which it checks itself.
+
+    method: Annotated[str, one_of("method", METHODS, _REFERENCE)] = setting(
+        "method", f"{', '.join(METHODS)}, or module:name"
+    )
+    lambda_: Real = setting(
         "method", "weight of an ST user's calibration loss, 0 to 1", alias="lambda", ge=0, le=1
     )
-    temperature: Real = _setting("method", "temperature of the similarity softmax", gt=0)
-    weights: Annotated[str, one_of("weights", ("cosine", "uniform"))] = _setting(
+    temperature: Real = setting("method", "temperature of the similarity softmax", gt=0)
+    weights: Annotated[str, one_of("weights", ("cosine", "uniform"))] = setting(
         "method", "how the AT users' statistics are mixed: cosine or uniform"
     )
-    test_bn: Annotated[str, one_of("test BN", TEST_BNS)] = _setting(
+    test_bn: Annotated[str, one_of("test BN", TEST_BNS)] = setting(
         "method", "the statistics that a dual-BN model is tested with: adv, adv-uniform or clean"
     )
-    warmup_rounds: Whole = _setting("method", "first rounds, in which lambda counts as 0", ge=0)
-    clip_norm: Real = _setting("method", "limit on the calibration gradient's L2 norm", gt=0)
-    prox_mu: Real = _setting("method", "weight of FATProx's proximal term", ge=0)
-    fedrob_penalty: Real = _setting("method", "FedRob's penalty on the affine shift", gt=0)
+    warmup_rounds: Whole = setting("method", "first rounds, in which lambda counts as 0", ge=0)
+    clip_norm: Real = setting("method", "limit on the calibration gradient's L2 norm", gt=0)
+    prox_mu: Real = setting("method", "weight of FATProx's proximal term", ge=0)
+    fedrob_penalty: Real = setting("method", "FedRob's penalty on the affine shift", gt=0)
 
-    users_per_domain: Whole = _setting("users", "users who share each domain's images", ge=1)
-    users_per_round: CountOrAll = _setting("users", "users drawn to train in a round, or all")
-    share_sizes: Annotated[str, one_of("share sizes", ("equal", "dirichlet"))] = _setting(
+    users_per_domain: Whole = setting("users", "users who share each domain's images", ge=1)
+    users_per_round: CountOrAll = setting("users", "users drawn to train in a round, or all")
+    share_sizes: Annotated[str, one_of("share sizes", ("equal", "dirichlet"))] = setting(
         "users", "the sizes of a domain's users' shares: equal or dirichlet"
     )
-    size_concentration: Real = _setting(
+    size_concentration: Real = setting(
         "users", "concentration of Dirichlet-sized shares; lower is more unequal", gt=0
     )
-    at_ratio: Real = _setting("users", "share of AT users within each AT domain", ge=0, le=1)
-    at_domains: Domains = _setting(
+    label_skew: Annotated[str, one_of("label skew", ("none", "dirichlet", "classes"))] = setting(
+        "users", "how a domain's users' training classes differ: none, dirichlet or classes"
+    )
+    label_concentration: Real = setting(
+        "users", "concentration of Dirichlet label skew; lower is more skewed", gt=0
+    )
+    classes_per_user: Whole = setting(
+        "users", "classes that a user trains on under that skew", ge=1
+    )
+    at_ratio: Real = setting("users", "share of AT users within each AT domain", ge=0, le=1)
+    at_domains: Domains = setting(
         "users", "domains with AT users: all, the first N, up-to-N, each, or names joined by commas"
     )
 
-    data: str = _setting("data", f"{BUILTIN}, or a folder of domains", min_length=1)
-    image_size: Whole = _setting("data", "side that images are resized to", ge=1, le=1024)
-    normalize: Annotated[str, one_of("normalisation", ("half", "none"))] = _setting(
+    data: str = setting("data", f"{BUILTIN}, or a folder of domains", min_length=1)
+    image_size: Whole = setting("data", "side that images are resized to", ge=1, le=1024)
+    normalize: Annotated[str, one_of("normalisation", ("half", "none"))] = setting(
         "data", "half (mean 0.5, standard deviation 0.5) or none"
     )
-    augment: Annotated[str, one_of("augmentation", ("none", "flip-rotate"))] = _setting(
+    augment: Annotated[str, one_of("augmentation", ("none", "flip-rotate"))] = setting(
         "data", "none, or flip-rotate to flip training images and turn them by up to 30 degrees"
     )
-    pool_images: CountOrAll = _setting(
+    pool_images: CountOrAll = setting(
         "data", "take the first N of a domain's training pool, or all"
     )
-    val_ratio: Real = _setting(
+    val_ratio: Real = setting(
         "data", "share of a domain's training pool kept for validation", ge=0, lt=1
     )
-    max_train: CountOrAll = _setting("data", "most training images a domain, or all")
-    max_val: CountOrAll = _setting("data", "most validation images a domain, or all")
-    max_test: CountOrAll = _setting("data", "most test images a domain, or all")
+    max_train: CountOrAll = setting("data", "most training images a domain, or all")
+    max_val: CountOrAll = setting("data", "most validation images a domain, or all")
+    max_test: CountOrAll = setting("data", "most test images a domain, or all")
 
-    model: Annotated[str, one_of("model", MODELS)] = _setting("training", ", ".join(MODELS))
-    rounds: Whole = _setting("training", "rounds of one local epoch each", ge=1)
-    batch_size: Whole = _setting("training", "images in a mini-batch", ge=2)
-    lr: Real = _setting("training", "SGD learning rate", gt=0)
-    precision: Annotated[str, one_of("precision", ("float32", "tf32", "bf16"))] = _setting(
+    model: Annotated[str, one_of("model", MODELS, rf"[\w-]+|{_REFERENCE}")] = setting(
+        "training", f"{', '.join(MODELS)}, a torchvision name such as resnet18, or module:factory"
+    )
+    rounds: Whole = setting("training", "communication rounds", ge=1)
+    local_epochs: Whole = setting("training", "epochs that a user trains in a round", ge=1)
+    batch_size: Whole = setting("training", "images in a mini-batch", ge=2)
+    lr: Real = setting("training", "SGD learning rate", gt=0)
+    lr_schedule: Annotated[str, one_of("schedule", ("constant", "cosine"))] = setting(
+        "training", "constant, or cosine to lower the rate from round to round"
+    )
+    momentum: Real = setting("training", "SGD momentum, which restarts every round", ge=0, lt=1)
+    weight_decay: Real = setting("training", "SGD weight decay, on every parameter", ge=0)
+    precision: Annotated[str, one_of("precision", ("float32", "tf32", "bf16"))] = setting(
         "training", "of training, not of evaluation: float32, tf32 (CUDA only) or bf16"
     )
-    eval_every: Whole = _setting(
+    eval_every: Whole = setting(
         "training", "rounds between validations; 0 tests the last round unvalidated", ge=0
     )
-    seed: Whole = _setting("training", "seed of every random draw", ge=0)
+    seed: Whole = setting("training", "seed of every random draw", ge=0)
 
-    epsilon: Real = _setting("attack", "L-infinity radius, for pixels in [0, 1]", ge=0)
-    attack_steps: Whole = _setting("attack", "PGD steps, in training and evaluation", ge=1)
-    threat_model: Annotated[str, one_of("threat model", ("pixel", "released"))] = _setting(
+    epsilon: Real = setting("attack", "L-infinity radius, for pixels in [0, 1]", ge=0)
+    attack_steps: Whole = setting("attack", "PGD steps, in training and evaluation", ge=1)
+    threat_model: Annotated[str, one_of("threat model", ("pixel", "released"))] = setting(
         "attack", "pixel, or released to compare with the paper's Digits numbers"
     )
+
+    @property
+    def own(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
 
     @field_validator("epsilon")
     @classmethod
     def _epsilon_is_not_in_grey_levels(cls, epsilon: float) -> float:
-        if epsilon >= 1:
-            raise ValueError(
-                f"must be below 1, as pixels are in [0, 1]; did you mean {epsilon:g}/255?"
-            )
-        return epsilon
+        return check_epsilon(epsilon)
 
     @model_validator(mode="after")
     def _validation_has_images(self) -> Self:
@@ -115,35 +145,64 @@ class Settings(_Schema):
             )
         return self
 
+    @model_validator(mode="after")
+    def _one_rule_sizes_the_shares(self) -> Self:
+        if self.label_skew != "none" and self.share_sizes != "equal":
+            raise ValueError("label_skew sets the shares' sizes itself, so leave share_sizes equal")
+        return self
 
-class Launch(_Schema):
+
+# Trials that differ in one of these face another task, so their scores do not rank them.
+TASK = frozenset(
+    {*Settings.names("users"), *Settings.names("data"), *Settings.names("attack"), "seed"}
+) - {"normalize", "augment"}
+
+
+class Searching(Schema):
+    """The keys of a space file that say how its random axes are drawn, and its trials judged."""
+
+    samples: Whole = Field(default=10, ge=1)
+    search: Annotated[str, one_of("search", ("random", "optuna"))] = "random"
+    search_seed: Whole = Field(default=0, ge=0)
+    wave: Whole = Field(default=4, ge=1)
+    early_stopping: Annotated[str, one_of("early stopping", ("none", "asha"))] = "none"
+
+
+class Launch(Schema):
     """Where and how a command runs. None of it belongs to a trial, so none of it can be swept."""
 
-    preset: Annotated[str, one_of("preset", PRESETS)] = _setting(
+    preset: Annotated[str, one_of("preset", PRESETS)] = setting(
         "run", f"the settings to start from: {', '.join(PRESETS)}", default="quick"
     )
-    out: str | None = _setting(
+    out: str | None = setting(
         "run",
         "folder or s3:// URI for the results (default: a new one in runs/)",
         default=None,
         min_length=1,
     )
-    actors: Whole | None = _setting(
+    track: Annotated[str, one_of("tracker", ("none", "wandb", "mlflow", "wandb,mlflow"))] = setting(
+        "run", "also log to wandb, mlflow or wandb,mlflow", default="none"
+    )
+    actors: Whole | None = setting(
         "resources", "client actors per trial (default: fills the machine)", default=None, ge=1
     )
-    cpus_per_actor: Real = _setting(
+    cpus_per_actor: Real = setting(
         "resources", "CPUs that a client actor holds; may be a fraction", default=1.0, ge=0.01
     )
-    gpus_per_actor: Real | None = _setting(
+    gpus_per_actor: Real | None = setting(
         "resources",
         "share of a GPU that a client actor holds (default: 0.25 or more where there is CUDA)",
         default=None,
         ge=0,
         le=1,
     )
-    address: str | None = _setting(
+    address: str | None = setting(
         "resources",
         "HOST:PORT of a Ray cluster to join, or auto (default: starts a local one)",
         default=None,
         min_length=1,
     )
+
+    @property
+    def trackers(self) -> list[str]:
+        return [] if self.track == "none" else self.track.split(",")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, ValidationError
 
 from fedrbn_ray._errors import unknown
 
@@ -18,7 +18,7 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _real(value: Any) -> Any:
+def parse_real(value: Any) -> Any:
     if not isinstance(value, str):
         return _not_boolean(value)
     text = value.strip()
@@ -57,18 +57,32 @@ def _domains(value: Any) -> Any:
     return tuple(names)
 
 
-def one_of(kind: str, choices: Collection[str]) -> BeforeValidator:
+def one_of(kind: str, choices: Collection[str], or_else: str | None = None) -> BeforeValidator:
+    """Any other name that matches the pattern `or_else` passes as it is."""
+
     def check(value: Any) -> str:
-        name = str(value).strip().lower().replace("_", "-")
-        if name not in choices:
-            raise ValueError(unknown(kind, str(value), choices))
-        return name
+        written = str(value).strip()
+        if (name := written.lower().replace("_", "-")) in choices:
+            return name
+        if or_else and re.fullmatch(or_else, written):
+            return written
+        raise ValueError(
+            unknown(kind, str(value), choices) + ", or give module:name" * bool(or_else)
+        )
 
     return BeforeValidator(check)
 
 
+def validation_problem(errors: ValidationError) -> str:
+    """Like `must be greater than 0`."""
+    error = errors.errors()[0]
+    if error["type"] == "string_too_short":
+        return "must not be empty"
+    return error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+
+
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Real = Annotated[float, BeforeValidator(_real)]
+Real = Annotated[float, BeforeValidator(parse_real)]
 CountOrAll = Annotated[int | str, BeforeValidator(_count_or_all)]
 Domains = Annotated[int | str | tuple[str, ...], BeforeValidator(_domains)]
 

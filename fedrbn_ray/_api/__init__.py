@@ -1,0 +1,1 @@
+"""What stands behind `fedrbn_ray.api`."""

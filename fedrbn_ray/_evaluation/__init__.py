@@ -1,0 +1,1 @@
+"""A finished run's models: attacking them again, and exporting them."""

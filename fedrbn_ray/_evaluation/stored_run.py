@@ -1,0 +1,85 @@
+"""A run as `evaluate` and `export` find it, in a folder or a bucket. Imports no torch."""
+
+import csv
+import io
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedrbn_ray._data.dataset import Dataset
+from fedrbn_ray._data.loading import list_data, load_images
+from fedrbn_ray._errors import InputError, StorageError, unknown
+from fedrbn_ray._records import MANIFEST
+from fedrbn_ray._reports.manifest import parse_manifest
+from fedrbn_ray._settings.layers import Layer, validate
+from fedrbn_ray._settings.schema import BUILTIN, Settings
+from fedrbn_ray._storage.store import open_store
+
+_NAMES_SHOWN = 12
+
+
+class StoredRun:
+    def __init__(self, where: str) -> None:
+        self.store = open_store(where)
+        self.manifest = parse_manifest(self.read(MANIFEST), self.store)
+        self.trials: dict[str, Any] = self.manifest["trials"]
+        self.classes: list[str] = self.manifest["data"]["classes"]
+
+    def read(self, name: str) -> bytes:
+        try:
+            content = self.store.read(name)
+        except StorageError as error:
+            raise InputError(str(error)) from None
+        if content is None:
+            kind = "a run folder" if name == MANIFEST else "whole"
+            raise InputError(f"{self.store} is not {kind}: it has no {name.removeprefix('./')}")
+        return content
+
+    def rows(self, name: str) -> list[dict[str, str]]:
+        return list(csv.DictReader(io.StringIO(self.read(name).decode(errors="replace"))))
+
+    @cached_property
+    def users(self) -> list[dict[str, str]]:
+        return self.rows("users.csv")
+
+    def settings(self, trial: str) -> Settings:
+        return validate(
+            Settings, [Layer(self.trials[trial]["settings"], f"{self.store}/{MANIFEST}")]
+        )
+
+    def finished(self, trial: str | None) -> list[str]:
+        """The finished trials, or the one that is named."""
+        if trial is not None and trial not in self.trials:
+            problem = unknown("trial", trial, self.trials).partition("; choose")[0]
+            raise InputError(f"{problem}; the run has {listed(list(self.trials))}")
+        names = [trial] if trial else list(self.trials)
+        if not (done := [name for name in names if self.trials[name]["status"] == "finished"]):
+            which = f"the trial {trial} has not" if trial else f"no trial of {self.store} has"
+            raise InputError(f"{which} finished, so there is no tested model")
+        return done
+
+    @property
+    def directory(self) -> Path:
+        """What the run's relative paths start from: where it was started, if that is here."""
+        started = Path(self.manifest.get("directory", "."))
+        return started if started.is_dir() else Path.cwd()
+
+    def dataset(self, settings: Settings, moved_to: str | None) -> Dataset:
+        data = moved_to or settings.data
+        if not moved_to and data != BUILTIN:
+            places = [folder / Path(data).expanduser() for folder in (self.directory, Path.cwd())]
+            if not (found := [place for place in places if place.exists()]):
+                raise InputError(f"the run's data, {data}, is gone; say where it is with --data")
+            data = str(found[0])
+        dataset = load_images(list_data(data), settings.image_size)
+        if dataset.fingerprint() != self.manifest["data"]["fingerprint"]:
+            raise InputError(
+                f"{data} is not the data that the run had: its images, labels or domains differ"
+            )
+        return dataset
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)

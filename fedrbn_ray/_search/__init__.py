@@ -1,0 +1,1 @@
+"""Drawing the random axes of a space. Only validation scores ever steer it."""

@@ -1,0 +1,118 @@
+"""What `evaluate` and `export` can be asked for."""
+
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedrbn_ray._settings.schema import TEST_BNS, Schema, Settings, check_epsilon, setting
+from fedrbn_ray._settings.values import CountOrAll, Real, Whole, one_of
+
+ATTACKS = ("fgsm", "pgd", "pgd-l2", "square", "autoattack")
+_STEPS = {"pgd-l2": 20, "square": 1000}
+_L2_EPSILON = 0.5
+
+
+class Attack(NamedTuple):
+    name: str
+    epsilon: float
+    steps: int | None = None
+    step_size: float | None = None
+    restarts: int = 1
+
+    @property
+    def norm(self) -> str:
+        return "L2" if self.name == "pgd-l2" else "Linf"
+
+
+def pgd(epsilon: float, steps: int, restarts: int = 1, name: str = "pgd") -> Attack:
+    """With steps that can cross the ball from any start, as Madry et al. advise."""
+    return Attack(name, epsilon, steps, 2.5 * epsilon / steps, restarts)
+
+
+def _several(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.split(",")
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_SEVERAL = BeforeValidator(_several)
+
+
+class Choice(Schema):
+    """Which models of a stored run."""
+
+    trial: str | None = setting("run", "one trial of a sweep, by name", default=None)
+    test_bn: Annotated[str, one_of("test BN", TEST_BNS)] | None = setting(
+        "run", "adv, adv-uniform or clean (default: the run's)", default=None
+    )
+    model: str | None = setting(
+        "run", "module:factory, if the run's own model has moved", default=None
+    )
+
+
+class Evaluation(Choice):
+    data: str | None = setting("run", "the run's data, if it has moved", default=None)
+    attack: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], _SEVERAL] = setting(
+        "attack", f"{', '.join(ATTACKS)}, or several joined by commas", default="pgd", min_length=1
+    )
+    epsilon: Annotated[tuple[Annotated[Real, Field(gt=0)], ...], _SEVERAL] | None = setting(
+        "attack",
+        f"the radius, or several joined by commas (default: the run's; {_L2_EPSILON} for pgd-l2)",
+        default=None,
+    )
+    steps: Whole | None = setting(
+        "attack",
+        "PGD's steps or Square's queries (default: the run's for pgd, "
+        + ", ".join(f"{steps} for {name}" for name, steps in _STEPS.items())
+        + ")",
+        default=None,
+        ge=1,
+    )
+    restarts: Whole = setting("attack", "random starts that an image must survive", default=1, ge=1)
+    threat_model: Annotated[str, one_of("threat model", ("pixel", "released"))] | None = setting(
+        "attack", "pixel or released (default: the run's)", default=None
+    )
+    test_samples: CountOrAll = setting("attack", "test images a user, or all", default="all")
+    check_samples: Whole = setting(
+        "attack",
+        "images, over all users, for RA against epsilon and the checks for masked gradients",
+        default=256,
+        ge=0,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pgd_unless_given(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"attack": "pgd"} | values
+
+    @model_validator(mode="after")
+    def _nothing_is_idle(self) -> Self:
+        if (self.steps or self.restarts > 1) and set(self.attack) <= {"fgsm", "autoattack"}:
+            raise ValueError(f"{' and '.join(self.attack)} can take neither steps nor restarts")
+        if self.epsilon and "pgd-l2" in self.attack and len(set(self.attack)) > 1:
+            raise ValueError("epsilon means another thing to pgd-l2, so run that attack by itself")
+        for epsilon in self.epsilon if self.epsilon and "pgd-l2" not in self.attack else ():
+            try:
+                check_epsilon(epsilon)
+            except ValueError as error:
+                raise ValueError(f"epsilon {error}") from None
+        return self
+
+    def attacks(self, run: Settings) -> list[Attack]:
+        return [
+            self._attack(name, epsilon, run)
+            for name in dict.fromkeys(self.attack)
+            for epsilon in self.epsilon or [_L2_EPSILON if name == "pgd-l2" else run.epsilon]
+        ]
+
+    def _attack(self, name: str, epsilon: float, run: Settings) -> Attack:
+        steps = self.steps or _STEPS.get(name, run.attack_steps)
+        if name == "autoattack":
+            return Attack(name, epsilon)
+        if name == "fgsm":
+            return Attack(name, epsilon, 1, epsilon)
+        if name == "square":
+            return Attack(name, epsilon, steps, None, self.restarts)
+        if name == "pgd" and steps == run.attack_steps:  # The run's own attack.
+            return Attack(name, epsilon, steps, 1.25 * epsilon / steps, self.restarts)
+        return pgd(epsilon, steps, self.restarts, name)

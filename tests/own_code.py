@@ -1,0 +1,135 @@
+"""Methods and models as a user would write them, mistakes included."""
+
+from __future__ import annotations
+
+import random
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from fedrbn_ray.api import FedRBN, Method
+
+
+class Plain(Method):
+    pass
+
+
+class Derived(FedRBN):
+    pass
+
+
+class Tunable(Method):
+    beta: float = 2
+    kind: Literal["a", "b"] = "a"
+    count: int = 1
+    on: bool = False
+    cache: dict
+
+    def st_loss(self, step):
+        return self.beta * cross_entropy(step.f(step.x), step.y)
+
+
+class OwnHead(Method):
+    def stays_local(self, name):
+        return name.startswith("fc2.")
+
+
+class Scheduled(FedRBN):
+    reads = ("rounds",)
+
+
+class Noisy(Method):
+    def st_loss(self, step):
+        step.kept["head"] = step.f.module.fc2.weight
+        return super().st_loss(step) * (random.random() + np.random.rand() + torch.rand(()))
+
+
+class Features(Method):
+    def st_loss(self, step):
+        seen = []
+        with step.f.module.fc1.register_forward_hook(lambda *call: seen.append(call[2])):
+            loss = super().st_loss(step)
+        if step.y[0] == 0:
+            step.log(rare=torch.tensor(3.0))
+        return loss + seen[0].square().mean()
+
+
+class Peeks(Method):
+    def st_loss(self, step):
+        return self.settings.lambda_ * super().st_loss(step)
+
+
+class NoReturn(Method):
+    def at_loss(self, step):
+        super().at_loss(step)
+
+
+class WrongBN(Method):
+    def at_loss(self, step):
+        return step.f(step.x, "adversarial").sum()
+
+
+class Negative(Method):
+    def aggregation_weights(self, users):
+        return [user.id - 1 for user in users]
+
+
+class KeepsNumbers(Method):
+    def st_loss(self, step):
+        step.kept["count"] = 1
+        return super().st_loss(step)
+
+
+class HalfFedRBN(Method):
+    propagates = True
+
+
+def no_bn(num_classes):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, num_classes))
+
+
+def probabilities(num_classes):
+    return nn.Sequential(no_bn(num_classes), nn.Softmax(1))
+
+
+def too_few(num_classes):
+    return no_bn(num_classes - 1)
+
+
+def other_size(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, num_classes))
+
+
+def attention(num_classes):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    return nn.Sequential(nn.Flatten(1, 2), layer, nn.Flatten(), nn.Linear(192, num_classes))
+
+
+_LAYERS = nn.Sequential(nn.BatchNorm2d(3), no_bn(10))
+
+
+def always_the_same(num_classes):
+    return _LAYERS
+
+
+class Masked(nn.Sequential):
+    """Computes what it would anyway, but hides its gradient."""
+
+    def forward(self, x):
+        return super().forward(x.detach() + 0 * x)
+
+
+def masked(num_classes):
+    return Masked(nn.Flatten(), nn.Linear(3 * 16 * 16, num_classes))
+
+
+class Branching(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.bn, self.rest = nn.BatchNorm2d(3, track_running_stats=False), no_bn(num_classes)
+
+    def forward(self, x):
+        return self.rest(self.bn(x) if x.shape[1] == 3 else x)

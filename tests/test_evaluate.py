@@ -1,0 +1,294 @@
+"""`evaluate` and `export`, on runs that were trained in this process."""
+
+import copy
+import json
+import shutil
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import foolbox
+import numpy as np
+import pytest
+import torch
+from folders import Dictated, printed, trained
+from processes import Running, command, succeed, table, wait_until
+from support import make_settings
+from torch import nn
+from torch.testing import assert_close
+
+from fedrbn_ray._attacks.autoattack import AutoAttack
+from fedrbn_ray._attacks.l2_pgd import L2PGD
+from fedrbn_ray._attacks.pgd import PGD
+from fedrbn_ray._attacks.square import Square
+from fedrbn_ray._attacks.suite import make_attack
+from fedrbn_ray._data.users import make_users
+from fedrbn_ray._errors import InputError
+from fedrbn_ray._evaluation.findings import worst_case
+from fedrbn_ray._evaluation.jobs import Job, Target
+from fedrbn_ray._evaluation.stored_model import load_model
+from fedrbn_ray._evaluation.stored_run import StoredRun
+from fedrbn_ray._federation.client import Client
+from fedrbn_ray._federation.messages import Broadcast, EvalTask
+from fedrbn_ray._settings.attacks import Attack, Choice, Evaluation
+from fedrbn_ray.evaluate import _evaluate
+from fedrbn_ray.export import _export
+
+EPSILON = 8 / 255
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    flags = {"data": "builtin", "rounds": 5, "warmup_rounds": 1, "users_per_domain": 2}
+    flags |= {"max_train": 400, "max_val": 20, "max_test": 300, "attack_steps": 3}
+    return trained(
+        tmp_path_factory.mktemp("run") / "run", "test_bn: [adv, clean, adv-uniform]", **flags
+    )
+
+
+@pytest.fixture
+def run(template, tmp_path):
+    return shutil.copytree(template, tmp_path / "run")
+
+
+@pytest.fixture
+def evaluate(monkeypatch):
+    """With one client in this process for the pool of actors."""
+    running = lambda dataset, log: nullcontext((SimpleNamespace(print=print), dataset))  # noqa: E731
+    monkeypatch.setattr("fedrbn_ray._cli.ray_session.RaySession.running", staticmethod(running))
+    monkeypatch.setattr("fedrbn_ray._cli.ray_session.stop_on_sigterm", lambda: None)
+    monkeypatch.setattr("fedrbn_ray._cli.evaluation.progress_bar", lambda *_: nullcontext(int))
+    monkeypatch.setattr("fedrbn_ray._runtime.pool.ActorPool", lambda _, data, *__: Client(data))
+
+    def evaluate(folder, **given):
+        _evaluate(str(folder), {"check_samples": 0} | given, "flags")
+        return table(folder, "evaluations")
+
+    return evaluate
+
+
+def export(folder, user, out=None, **given):
+    return _export(str(folder), user, out, given, "flags")
+
+
+def images_of(folder, users=slice(None)):
+    run = StoredRun(str(folder))
+    dataset = run.dataset(settings := run.settings(next(iter(run.trials))), None)
+    people = make_users(dataset.domains, settings)[users]
+    rows = np.concatenate([user.test for user in people])
+    return torch.tensor(dataset.images[rows]) / 255, torch.tensor(dataset.labels[rows])
+
+
+@pytest.mark.parametrize("test_bn", ["adv", "adv-uniform", "clean"])
+def test_the_runs_own_attack_repeats_its_test(run, evaluate, test_bn):
+    (row,) = evaluate(run, test_bn=test_bn).to_dict("records")
+    results, users = (
+        table(run, name).query(f"test_bn == '{test_bn}'") for name in ("results", "users")
+    )
+    assert [[row["ra"], row["sa"]]] == results[["ra", "sa"]].to_numpy().tolist()
+    columns = ["user", "domain", "role", "ra", "sa"]
+    assert table(run / "evaluations", "users")[columns].equals(
+        users[columns].reset_index(drop=True)
+    )
+
+
+def test_stronger_attacks_on_the_same_images(run, evaluate):
+    for given in (
+        {"attack": "fgsm,pgd", "steps": 1},
+        {"steps": 1, "restarts": 9},
+        {"steps": 30},
+        {"attack": "pgd-l2"},
+    ):
+        rows = evaluate(run, test_samples=20, **given)
+    fgsm, pgd, restarted, longer, l2 = rows.itertuples()
+    assert set(rows["images"]) == {200} and rows["sa"].nunique() == 1
+    assert fgsm.ra < fgsm.sa and pgd.ra > restarted.ra and pgd.ra > longer.ra >= pgd.worst_ra > 0
+    assert l2.ra < l2.sa and l2.worst_ra == l2.ra and l2.norm == "L2"
+    assert evaluate(run, test_samples=20, steps=30).equals(rows)
+    assert any("PGD-1 ×9 at ε=8/255 20" in line for line in printed(run, kind="evaluations"))
+
+
+def test_the_worst_case_is_per_image_and_within_the_ball():
+    def job(name, epsilon, attacked):
+        flags = [{0: np.array([*bits]) == "1"} for bits in ("111110", attacked)]
+        return Job(
+            Target("t", 1, None, "pixel", None), Attack(name, epsilon), 6, False, 1, 0, 0, *flags
+        )
+
+    jobs = [job("pgd", 0.2, "011111"), job("fgsm", 0.2, "101"), job("square", 0.1, "1101111")]
+    jobs += [job("pgd", 0.3, "000000"), job("pgd-l2", 0.2, "000000")]
+    assert worst_case(jobs[0], jobs)[0].tolist() == [False, False, False, True, True, False]
+
+
+def test_masked_gradients_are_warned_of_and_sound_ones_are_not(run, evaluate, digits, capsys):
+    assert evaluate(run, test_samples=8, check_samples=80)["warnings"].isna().all()
+    curve = table(run / "evaluations", "checks").query("attack == 'pgd'")
+    assert (255 * curve["epsilon"]).round().tolist() == [2, 4, 8, 16, 32, 255]
+    assert curve["ra"].is_monotonic_decreasing and curve["ra"].iloc[-1] == 0
+    assert (run / "evaluations/epsilon.png").exists() and "Warning" not in capsys.readouterr().out
+
+    flags = {"data": str(digits), "model": "own_code:masked", "image_size": 16, "epsilon": 0.15}
+    folder = trained(run.with_name("masked"), "method: fatavg", users_per_domain=1, **flags)
+    (warnings,) = evaluate(folder, check_samples=80)["warnings"]
+    assert "change every pixel freely" in warnings and "black-box Square" in warnings
+    assert capsys.readouterr().out.count("gradients may be masked") == 2
+
+
+def test_a_released_run_is_attacked_as_it_was_or_on_pixels(digits, tmp_path, evaluate):
+    run = trained(tmp_path / "run", "threat_model: released", data=str(digits), rounds=3)
+    with pytest.raises(InputError, match="pass --threat-model pixel"):
+        evaluate(run, attack="square")
+    evaluate(run)
+    released, pixel = evaluate(run, threat_model="pixel").itertuples()
+    assert released.ra == table(run, "results")["ra"][0] != pixel.ra and released.sa == pixel.sa
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"attack": "pdg"}, "did you mean 'pgd'"),
+        ({"epsilon": "4/255,8"}, "did you mean 8/255"),
+        ({"attack": "autoattack", "steps": 5}, "neither steps nor restarts"),
+        ({"attack": "pgd,pgd-l2", "epsilon": 0.1}, "by itself"),
+        ({"trial": "fedrbn"}, "unknown trial 'fedrbn'.*the run has fedrbn_seed=0"),
+    ],
+)
+def test_a_bad_request_is_refused(run, evaluate, given, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(run, **given)
+
+
+def test_other_data_and_damaged_weights_are_refused(run, evaluate, digits):
+    with pytest.raises(InputError, match="not the data that the run had"):
+        evaluate(run, data=str(digits))
+    (weights,) = run.glob("trials/*/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(InputError, match=r"model\.safetensors is damaged"):
+        evaluate(run)
+
+
+def test_an_extended_run_sets_its_evaluations_aside(tmp_path):
+    run = Dictated(tmp_path / "run", "lr: 1").finish_all()
+    (run / "evaluations.csv").write_text("old")
+    Dictated(run, "lr: 1", resume=True, rounds=30)
+    assert [path.parent.name for path in run.rglob("evaluations.csv")] == ["before-resume-1"]
+
+
+def test_actors_give_the_same_verdicts_and_go_on_after_a_kill(run, evaluate, tmp_path):
+    here = shutil.copytree(run, tmp_path / "here")
+    argv = command("evaluate", run, "--steps", 100, "--test-samples", 60, "--check-samples", 0)
+    with Running([*argv, "--actors", "1"], run):
+        (file,) = wait_until(lambda: [*run.glob("evaluations/images/*.json")])
+    saved = len(json.loads(file.read_text())["attacked"])
+    assert 0 < saved < 10 and not (run / "evaluations.csv").exists()
+    assert f"Resuming: {saved} of 10" in succeed([*argv, "--actors", "2"]).stdout
+    evaluate(here, steps=100, test_samples=60)
+    assert file.read_bytes() == (here / file.relative_to(run)).read_bytes()
+
+
+@pytest.fixture(scope="module")
+def exported(template):
+    model = torch.load(export(template, 1, template.with_name("user.pt")), weights_only=False)
+    return model, *images_of(template, slice(2))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "epsilon"),
+    [(PGD, foolbox.attacks.LinfPGD, EPSILON), (L2PGD, foolbox.attacks.L2PGD, 0.7)],
+)
+def test_without_a_random_start_pgd_makes_foolboxs_images(exported, ours, theirs, epsilon):
+    model, x, y = exported
+    # In float32, one rounding that turns the sign of a tiny gradient sends an image another way.
+    model, x = copy.deepcopy(model).double(), x.double()
+    attack = theirs(abs_stepsize=epsilon / 4, steps=7, random_start=False)
+    _, expected, _ = attack(foolbox.PyTorchModel(model, (0, 1)), x, y, epsilons=epsilon)
+    attacked = ours(epsilon, 7, None, epsilon / 4)(model, x, y)
+    assert (attacked - x).abs().max() > 0.02
+    assert_close(attacked, expected, rtol=0, atol=1e-7)
+
+
+def test_fgsm_makes_foolboxs_images(exported):
+    model, x, y = exported
+    (fgsm,) = Evaluation(attack="fgsm").attacks(make_settings())
+    theirs = foolbox.attacks.FGSM()(foolbox.PyTorchModel(model, (0, 1)), x, y, epsilons=EPSILON)[1]
+    assert_close(make_attack(fgsm, torch.Generator(), set())(model, x, y), theirs)
+
+
+def test_with_a_random_start_ra_is_within_a_point_of_foolboxs(exported, record_property):
+    model, x, y = exported
+    torch.manual_seed(0)
+    attack = foolbox.attacks.LinfPGD(abs_stepsize=1.25 * EPSILON / 7, steps=7)
+    theirs = attack(foolbox.PyTorchModel(model, (0, 1)), x, y, epsilons=EPSILON)[1]
+    ours = PGD(EPSILON, 7, torch.Generator().manual_seed(0))(model, x, y)
+    clean, ours, theirs = (
+        100 * (model(z).argmax(1) == y).float().mean() for z in (x, ours, theirs)
+    )
+    assert ours < clean - 5 and abs(ours - theirs) <= 1
+
+
+def test_autoattack_leaves_no_more_than_pgd(digits, tmp_path, evaluate):
+    flags = {"data": str(digits), "users_per_domain": 1, "image_size": 16, "epsilon": 0.13}
+    run = trained(tmp_path / "run", "attack_steps: 2", rounds=8, batch_size=8, **flags)
+    pgd, auto = evaluate(run, attack="pgd,autoattack", test_samples=8).itertuples()
+    assert auto.ra <= pgd.ra and auto.ra < auto.sa == pgd.sa and pgd.worst_ra == auto.ra
+
+
+@pytest.mark.parametrize("classes", [2, 3, 4])
+def test_attacks_stay_in_the_ball_and_take_few_classes(classes):
+    torch.manual_seed(0)
+    f, x = nn.Sequential(nn.Flatten(), nn.Linear(192, classes)), torch.rand(4, 3, 8, 8)
+    y, warnings = f(x).argmax(1), set()
+    for attack in (AutoAttack(0.2, 0, warnings), Square(0.2, 200, torch.Generator())):
+        attacked = attack(f, x, y)
+        assert (attacked - x).abs().max() <= 0.2 + 1e-6 and attacked.equal(attacked.clamp(0, 1))
+        assert not (f(attacked).argmax(1) == y).any()
+    assert bool(warnings) == (classes < 4)
+    shifts = (L2PGD(0.5, 1, torch.Generator(), 0.1)(f, x, y) - x).flatten(1).norm(dim=1)
+    assert 0.4 < shifts.min() <= shifts.max() <= 0.5 + 1e-6
+
+
+WITH_TORCH_ALONE = """
+import sys
+sys.modules.update(dict.fromkeys(["fedrbn_ray", "own_code", "torchvision", "ray"]))
+import torch
+for file in sys.argv[1:]:
+    new = file.endswith(".pt2")
+    model = torch.export.load(file).module() if new else torch.load(file, weights_only=False)
+    torch.save(model(torch.load(f"{file}.images")).detach(), f"{file}.logits")
+"""
+
+
+def test_an_exported_model_gives_the_runs_logits_with_torch_alone(run, digits, tmp_path):
+    space = "model: [own_code:Branching, resnet18]\nthreat_model: released\nmax_train: 8"
+    other = trained(
+        tmp_path / "other", space, data=str(digits), users_per_domain=2, rounds=1, lr=0.01
+    )
+    cases = [(run, {}), (run, {"test_bn": "clean"})]
+    cases += [(other, {"trial": name}) for name in table(other, "results")["trial"]]
+    expected = {}
+    for folder, given in cases:
+        file, stored = export(folder, 3, **given), StoredRun(str(folder))
+        model = load_model(stored, given.get("trial", "fedrbn_seed=0"), Choice(**given))
+        dataset = stored.dataset(model.recipe.settings, None)
+        user = make_users(dataset.domains, model.recipe.settings)[3]
+        (f := model.recipe.network()).load(f.place(model.shared | model.local[3]))
+        task, sent = EvalTask(user, {}, "test", model.bn), Broadcast(model.recipe, {}, model.round)
+        expected[file] = Client(dataset).predict(f, sent, task)[1]
+        torch.save(torch.tensor(dataset.images[user.test]) / 255, f"{file}.images")
+    assert [file.name for file in expected] == [
+        "user3.pt",
+        "user3-clean.pt",
+        "user3.pt2",
+        "user3.pt",
+    ]
+    succeed([sys.executable, "-c", WITH_TORCH_ALONE, *expected], tmp_path)
+    for file, logits in expected.items():
+        assert_close(torch.load(f"{file}.logits"), logits, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(*[*expected.values()][:2], atol=1e-2)
+
+    network = torch.load(next(iter(expected)), weights_only=False)
+    assert type(network.network.bn1) is nn.BatchNorm2d and not network.training
+    assert not [name for name in network.state_dict() if "adv" in name or "clean" in name]
+    for user, message in [(3, "name one trial"), (10, "the users are 0 to 9")]:
+        with pytest.raises(InputError, match=message):
+            export(other if user == 3 else run, user)
