@@ -1,5 +1,6 @@
 """Writing a file so that a reader, or a crash, never meets half of it."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,17 +9,32 @@ from typing import BinaryIO
 
 from fedrbn_ray._errors import InputError
 
+PARTIAL = ".partial-"
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder. A `~name` that is no user's stays, as it does in a shell."""
+    if "\0" in os.fspath(path):
+        raise InputError(f"{path!r} is no path")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
+
 
 @contextmanager
-def atomically(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which then takes the name."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{uuid.uuid4().hex}")
+    partial = path.with_name(PARTIAL + uuid.uuid4().hex)
     try:
-        with partial.open("wb") as file:
-            yield file
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[BinaryIO]:
+    with replacing(path) as partial, partial.open("wb") as file:
+        yield file
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._files import expanded
 
 _OURS = Path(__file__).parent
 
@@ -59,7 +60,7 @@ def find(reference: str, folder: Path | None = None) -> Any:
     where, _, name = reference.rpartition(":")
     folder, file = folder or Path.cwd(), None
     if where.endswith(".py"):
-        file = (folder / Path(where).expanduser()).resolve()
+        file = (folder / expanded(where)).resolve()
         if not file.is_file():
             raise InputError(f"there is no file {file}")
         folder, where = file.parent, file.stem

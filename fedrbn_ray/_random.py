@@ -12,7 +12,10 @@ import numpy as np
 
 def stream_seed(seed: int, purpose: str, *place: int | str) -> int:
     key = "/".join(map(str, (seed, purpose, *place)))
-    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "big") >> 1
+    return (
+        int.from_bytes(hashlib.sha256(key.encode(errors="backslashreplace")).digest()[:8], "big")
+        >> 1
+    )
 
 
 def seed_globals(seed: int, purpose: str, *place: int | str) -> None:

@@ -7,13 +7,21 @@ from typing import Any
 
 from rich import progress
 from rich.console import Console
+from rich.text import Text
+
+from fedrbn_ray._text import printable
 
 SECONDS_BETWEEN_LINES = 15
 
 
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str("\n".join(map(printable, text.split("\n"))), **options)
+
+
 def make_console(**options: Any) -> Console:
     """Names from the user's data are text, never markup, and a path stays on one line."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)
+    return _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)
 
 
 def is_interactive(console: Console) -> bool:

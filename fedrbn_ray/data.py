@@ -7,6 +7,7 @@ from pathlib import Path
 from fedrbn_ray._cli.exit_status import run_and_exit
 from fedrbn_ray._cli.flags import Parser
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._files import expanded
 from fedrbn_ray._settings.catalogue import ARCHIVES
 
 __all__: list[str] = []
@@ -43,11 +44,11 @@ def _parser() -> Parser:
 def _run(argv: Sequence[str] | None = None) -> bool:
     arguments = _parser().parse_args(argv)
     if arguments.action == "show":
-        _show(arguments.data, arguments.sheet.expanduser())
+        _show(arguments.data, expanded(arguments.sheet))
         return True
     from fedrbn_ray._fetch.install import fetch
 
-    folder = (arguments.out or Path("data", arguments.name)).expanduser()
+    folder = expanded(arguments.out or Path("data", arguments.name))
     fetch(arguments.name, folder, arguments.zip, arguments.mirror)
     _show(str(folder), sheet=None)
     print(f"\nReady: --data {shlex.quote(str(folder))}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedrbn_ray._cli.exit_status import run_and_exit
 from fedrbn_ray._cli.flags import Parser, add_flags
+from fedrbn_ray._files import expanded
 from fedrbn_ray._settings.attacks import Choice
 from fedrbn_ray._settings.layers import FLAGS, Layer, validate
 
@@ -39,7 +40,7 @@ def _export(where: str, user: int, out: Path | None, given: dict[str, Any], sour
 
     from fedrbn_ray._evaluation.export import export_user
 
-    return export_user(run, user, choice, out and out.expanduser())
+    return export_user(run, user, choice, out and expanded(out))
 
 
 if __name__ == "__main__":

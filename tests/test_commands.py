@@ -43,6 +43,8 @@ def files(folder):
         ("train --method trades --method.beta=x", "method.beta is 'x', but must be a number"),
         ("evaluate old", "old is not a run folder"),
         ("export old --user 0", "old is not a run folder"),
+        ("train --data ~nobody-here/x", "does not exist"),
+        (f"tune --space {'x' * 300}", "File name too long"),
         ("report old", "old is not a run folder"),
         ("data show old", "old holds no domain"),
         ("data fetch digits --mirror 127.0.0.1:1", "must start with http://"),

@@ -88,6 +88,7 @@ def test_files_as_people_write_them(write, content):
         ("lr: 1/0", "must be a number"),
         ("rounds: 2.5", "integer"),
         ("epsilon: 8", "did you mean 8/255"),
+        ("at_ratio: 20", "did you mean 20%"),
         ("batch_size: 1", "greater than or equal to 2"),
         ("max_train: 0", "'all' or a whole number"),
         ("lr: [1", "line 1: not valid YAML"),
@@ -107,7 +108,10 @@ def test_a_bad_config_names_the_file_and_the_cause(write, content, message):
         ("lambda: []", "no values"),
         ("lambda: [0.5, 2]", "less than or equal to 1"),
         ("lambda: [0,25, 0,5]", "decimals with a point"),
-        ("grids:\n- lr: 1\n\tseed: 2", "line 3: indent with spaces"),
+        (
+            "grids:\n  - lr:\n      uniform: [1, 2]\n\tseed: 2\n\t\tx: 1",
+            "line 4: indent with spaces",
+        ),
         ("actors: [1, 2]", "no part of a space"),
         ("image_size: [28, 32]", "the same in every trial"),
         ("grids: [1]", "must be a list whose entries"),
@@ -118,6 +122,20 @@ def test_a_bad_config_names_the_file_and_the_cause(write, content, message):
 def test_a_bad_space_names_the_file_and_the_cause(write, content, message):
     with pytest.raises(InputError, match=f"file.yaml.*{message}"):
         resolve({}, space=load_space(str(write(content))))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "grids:\n\t- lr: [1, 2]\n\t  seed: 2",
+        "grids:\n- lr: [1, 2]\n\tseed: 2",
+        "grids:\r\n\tlr:\r\n\t\t- 1\r\n\t\t- 2\r\n\tseed: [2]",
+        '\ufeff{"grids": {"LR": [1, "200%"]}, "seed": 2}',
+    ],
+)
+def test_spaces_as_people_write_them(write, content):
+    points = resolve({}, space=load_space(str(write(content))))[1]
+    assert points == [make_settings(lr=lr, seed=2) for lr in (1, 2)]
 
 
 def test_validation_needs_validation_images():

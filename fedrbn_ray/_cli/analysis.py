@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NoReturn
 from fedrbn_ray._cli.exit_status import run_and_exit
 from fedrbn_ray._cli.flags import Parser
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._files import expanded
+from fedrbn_ray._text import printable
 
 if TYPE_CHECKING:
     from fedrbn_ray._reports.cells import Results
@@ -27,7 +29,7 @@ def folder_parser(description: str | None, prog: str | None = None) -> Parser:
 def gather_folders(arguments: argparse.Namespace) -> "Results":
     from fedrbn_ray._reports.cells import gather
 
-    return gather([folder.expanduser() for folder in arguments.folders])
+    return gather([expanded(folder) for folder in arguments.folders])
 
 
 def _nothing(kind: str, what: str, results: "Results") -> InputError:
@@ -67,7 +69,8 @@ def figure_script(kind: str, description: str | None) -> NoReturn:
             raise _nothing(kind, "figure", results)
         folder = results.runs[0].folder / REPORT_FILES
         replace_files(folder, [kind], ["png", "pdf"], files)
-        print(*(folder / name for name in files), *results.remarks, sep="\n")
+        for line in (*(str(folder / name) for name in files), *results.remarks):
+            print(printable(line))
         return True
 
     run_and_exit(run)

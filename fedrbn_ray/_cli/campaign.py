@@ -12,7 +12,7 @@ from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._data.listing import Listing
 from fedrbn_ray._federation.trials import Planner, without_too_large
 from fedrbn_ray._records import LeftOut, Trial
-from fedrbn_ray._reports.formats import print_table, printable
+from fedrbn_ray._reports.formats import print_table
 from fedrbn_ray._reports.progress import Progress
 from fedrbn_ray._reports.run_folder import LOG, RunFolder
 from fedrbn_ray._reports.summary import trial_table
@@ -21,6 +21,7 @@ from fedrbn_ray._search.draws import Search
 from fedrbn_ray._settings.resolve import Request
 from fedrbn_ray._settings.schema import Settings
 from fedrbn_ray._terminal import make_console
+from fedrbn_ray._text import printable
 
 
 class Campaign:

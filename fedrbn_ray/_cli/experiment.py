@@ -22,6 +22,7 @@ from fedrbn_ray._settings.resolve import Request
 from fedrbn_ray._settings.spaces import Space
 from fedrbn_ray._storage.lock import sole_writer
 from fedrbn_ray._storage.store import Folder, Store, open_store
+from fedrbn_ray._text import printable
 
 if TYPE_CHECKING:
     from fedrbn_ray._cli.campaign import Campaign
@@ -76,7 +77,7 @@ def run_experiment(request: Request, dry_run: bool, resume: bool) -> tuple[str, 
             finished = folder.finished
         finally:
             if not finished:
-                print("To go on:", _resume_command(request, out, resume))
+                print("To go on:", printable(_resume_command(request, out, resume)))
             _print_results(folder.path, shown, space)
             with suppress(StorageError):
                 folder.files.upload(LOG)
@@ -86,7 +87,7 @@ def run_experiment(request: Request, dry_run: bool, resume: bool) -> tuple[str, 
 
             write_report(gather([folder.path]))
             folder.files.upload(REPORT, REPORT_FILES)
-            print(f"Report: {shown}/{REPORT}")
+            print(printable(f"Report: {shown}/{REPORT}"))
     return out, finished
 
 

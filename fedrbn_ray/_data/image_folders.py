@@ -24,7 +24,19 @@ _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 
 def read_image_folders(root: Path) -> Listing | None:
     # Read as domains, `train` and `test` would both be trained on.
-    return read_one_domain(root) if _parts(root) else _read(_folders(root))
+    if _parts(root):
+        return read_one_domain(root)
+    folders = _folders(root)
+    if len(folders) > 1:  # A lone folder may wrap the domains themselves.
+        folders = {name: _unwrapped(folder) for name, folder in folders.items()}
+    return _read(folders)
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unzipping leaves `amazon/amazon/<class>`, and Office-31 has `amazon/images/<class>`."""
+    inner = list(_folders(folder).values())
+    wraps = len(inner) == 1 and not any(map(_is_photo, visible(folder)))
+    return inner[0] if wraps and not _is_domain(folder) and _is_domain(inner[0]) else folder
 
 
 def read_one_domain(root: Path) -> Listing | None:

@@ -14,6 +14,7 @@ from fedrbn_ray._data.dataset import Domain, DomainImages, Split
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._random import stream
 from fedrbn_ray._settings.values import limit, nearest
+from fedrbn_ray._text import decoded
 
 DIGITS = tuple("0123456789")
 TEST_SHARE = 0.2
@@ -71,14 +72,14 @@ def make_listing(
         if not start < middle < end:
             lacks = "test images" if middle > start else "training images"
             raise InputError(f"the domain {name} has no {lacks}")
-        domains.append(Domain(name, range(start, middle), range(middle, end)))
+        domains.append(Domain(decoded(name), range(start, middle), range(middle, end)))
         start = end
     splits = [split for source in sources.values() for split in source]
     names = [_name(label) for split in splits for label in split.labels.tolist()]
     number = {name: place for place, name in enumerate(classes or _classes(set(names)))}
     labels = np.array([number[name] for name in names], np.int64)
     images = [image for split in splits for image in split.images]
-    notes = [*notes, *_check_classes(domains, list(number), labels)]
+    notes = [*map(decoded, notes), *_check_classes(domains, list(number), labels)]
     return Listing(layout, tuple(domains), tuple(number), labels, images, notes)
 
 
@@ -119,7 +120,7 @@ def flat_labels(path: object, labels: NDArray[Any], images: int) -> NDArray[Any]
 
 def _name(label: object) -> str:
     # macOS decomposes the accents in file names.
-    return unicodedata.normalize("NFC", str(label))
+    return unicodedata.normalize("NFC", decoded(str(label)))
 
 
 def _classes(names: set[str]) -> list[str]:

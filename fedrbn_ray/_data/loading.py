@@ -1,5 +1,6 @@
 """From the `data` setting to a listing, whatever its layout, and from there to pixels."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +17,8 @@ from fedrbn_ray._data.listing import DIGITS, Listing, make_listing, visible
 from fedrbn_ray._data.npz_files import read_npz_files
 from fedrbn_ray._data.photo_cache import cached_photos
 from fedrbn_ray._data.split_lists import read_split_lists
-from fedrbn_ray._errors import InputError
+from fedrbn_ray._errors import InputError, check_memory
+from fedrbn_ray._files import expanded
 from fedrbn_ray._settings.presets import PRESETS
 from fedrbn_ray._settings.schema import BUILTIN
 
@@ -37,7 +39,7 @@ def _reading() -> Iterator[None]:
 def list_data(data: str) -> Listing:
     if data == BUILTIN:
         return make_listing("built-in digits", load_builtin(), DIGITS)
-    folder = Path(data).expanduser()
+    folder = expanded(data)
     if folder.suffix == SUFFIX and folder.is_file():
         return read_given(folder)
     if not folder.is_dir():
@@ -82,7 +84,10 @@ def load_images(listing: Listing, image_size: int) -> Dataset:
     if listing.photos:
         images = cached_photos(listing.images, image_size)
     else:
-        images = np.empty((len(listing.images), 3, image_size, image_size), np.uint8)
+        shape = len(listing.images), 3, image_size, image_size
+        what = f"{shape[0]:,} images at image_size {image_size}"
+        check_memory(math.prod(shape), what, "lower image_size")
+        images = np.empty(shape, np.uint8)
         for row, image in enumerate(listing.images):
             images[row] = resize(image, image_size).transpose(2, 0, 1)
     return Dataset(images, listing.labels, listing.domains, len(listing.classes))

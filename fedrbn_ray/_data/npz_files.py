@@ -14,7 +14,7 @@ from fedrbn_ray._data.listing import (
     visible,
     with_test_split,
 )
-from fedrbn_ray._errors import InputError
+from fedrbn_ray._errors import InputError, check_memory
 
 
 def read_npz_files(root: Path) -> Listing | None:
@@ -32,7 +32,11 @@ def _split(path: Path, notes: list[str]) -> Split:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             names = list(arrays)
+            size = sum(entry.file_size for entry in arrays.zip.infolist())
+            check_memory(size, f"unpacked, {path}", "store the images as files in folders")
             found = [arrays[name] for name in ("images", "labels") if name in names]
+    except InputError:
+        raise
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise InputError(f"{path} is not an .npz of plain arrays: {error}") from None
     if len(found) < 2:

@@ -1,5 +1,6 @@
 """Decoding one photo into the pixels that a viewer would show."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,13 @@ from fedrbn_ray._errors import InputError
 
 # Pillow goes by content, and would hand PostScript under a photo's name to an interpreter.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Phones make such.
 
 
 def decode(path: Path, size: int) -> NDArray[np.uint8]:
     """Of shape (size, size, 3)."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=_FORMATS) as image:  # Refuses over 179 million pixels.
             return resize(pixels(ImageOps.exif_transpose(image)), size)
     except Exception as error:  # A damaged file can raise nearly anything.
         raise InputError(f"cannot decode {path}: {error}") from None

@@ -1,5 +1,6 @@
 """Dividing each domain among its users, and choosing who can afford adversarial training."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -52,6 +53,9 @@ def make_users(
 def at_domain_names(domains: Sequence[Domain], settings: Settings) -> list[str]:
     names, wanted = [domain.name for domain in domains], settings.at_domains
     if isinstance(wanted, tuple):
+        # macOS decomposes the accents in file names, and a keyboard does not.
+        typed = {unicodedata.normalize("NFC", name): name for name in names}
+        wanted = tuple(name if name in names else typed.get(name, name) for name in wanted)
         for name in wanted:
             if name not in names:
                 raise InputError(f"at_domains: {unknown('domain', name, names)}")

@@ -17,6 +17,7 @@ from fedrbn_ray._models.dual_bn import bn_layers
 from fedrbn_ray._plugins import blaming
 from fedrbn_ray._settings.attacks import Choice
 from fedrbn_ray._storage.store import Folder
+from fedrbn_ray._text import printable
 
 _LOADERS = {
     ".pt": "torch.load({!r}, weights_only=False)",
@@ -62,7 +63,7 @@ def export_user(run: StoredRun, user: int, choice: Choice, out: Path | None) -> 
     print(f"Wrote user {user}'s model of round {model.round}. Load it with\n")
     print(f"    model = {_LOADERS[suffix].format(str(out))}\n")
     print(f"It takes images of shape (N, 3, {side}, {side}) in [0, 1], and returns the logits of")
-    print(f"the classes {ascii(listed(run.classes))[1:-1]}, in the order of the run's manifest.")
+    print(f"the classes {printable(listed(run.classes))}, in the order of the run's manifest.")
     return out
 
 

@@ -1,7 +1,5 @@
 """A run as `evaluate` and `export` find it, in a folder or a bucket. Imports no torch."""
 
-import csv
-import io
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +8,10 @@ from typing import Any
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._data.loading import list_data, load_images
 from fedrbn_ray._errors import InputError, StorageError, unknown
+from fedrbn_ray._files import expanded
 from fedrbn_ray._records import MANIFEST
 from fedrbn_ray._reports.manifest import parse_manifest
+from fedrbn_ray._reports.run_files import csv_rows
 from fedrbn_ray._settings.layers import Layer, validate
 from fedrbn_ray._settings.schema import BUILTIN, Settings
 from fedrbn_ray._storage.store import open_store
@@ -37,7 +37,7 @@ class StoredRun:
         return content
 
     def rows(self, name: str) -> list[dict[str, str]]:
-        return list(csv.DictReader(io.StringIO(self.read(name).decode(errors="replace"))))
+        return csv_rows(self.read(name))
 
     @cached_property
     def users(self) -> list[dict[str, str]]:
@@ -68,7 +68,7 @@ class StoredRun:
     def dataset(self, settings: Settings, moved_to: str | None) -> Dataset:
         data = moved_to or settings.data
         if not moved_to and data != BUILTIN:
-            places = [folder / Path(data).expanduser() for folder in (self.directory, Path.cwd())]
+            places = [folder / expanded(data) for folder in (self.directory, Path.cwd())]
             if not (found := [place for place in places if place.exists()]):
                 raise InputError(f"the run's data, {data}, is gone; say where it is with --data")
             data = str(found[0])

@@ -2,9 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
 
-import pandas as pd
 from rich.console import Console
 
 from fedrbn_ray._evaluation.findings import accuracy, percent, signs_of_masking, worst_case
@@ -12,11 +10,12 @@ from fedrbn_ray._evaluation.jobs import HUGE_EPSILON, Job
 from fedrbn_ray._evaluation.stored_run import StoredRun
 from fedrbn_ray._reports.cells import grouped
 from fedrbn_ray._reports.charts import SCORES, legend, panels, styled
-from fedrbn_ray._reports.formats import Table, print_table, printable
+from fedrbn_ray._reports.formats import Table, print_table
 from fedrbn_ray._reports.labels import attack_text, value_text
+from fedrbn_ray._reports.run_files import Row, csv_bytes
 from fedrbn_ray._reports.run_folder import EVALUATION_FILES, EVALUATIONS, RESULTS
+from fedrbn_ray._text import printable
 
-Row = dict[str, Any]
 USERS, CHECKS, FIGURE = (
     f"{EVALUATION_FILES}/{n}" for n in ("users.csv", "checks.csv", "epsilon.png")
 )
@@ -45,8 +44,7 @@ class Evaluations:
         }
         for name, rows in tables.items():
             if rows:
-                text = pd.DataFrame(rows, dtype=object).to_csv(index=False, lineterminator="\n")
-                self._run.store.write(name, text.encode())
+                self._run.store.write(name, csv_bytes(rows[0], rows))
             else:
                 self._run.store.delete(name)
         if curves := self._curves([job for job in self._rows if job.check]):

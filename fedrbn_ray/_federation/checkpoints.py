@@ -8,9 +8,10 @@ from typing import Any
 from fedrbn_ray._errors import StorageError
 from fedrbn_ray._federation.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
 from fedrbn_ray._federation.training import Standing
+from fedrbn_ray._files import PARTIAL
 from fedrbn_ray._records import CHECKPOINTS, LATER_SETTINGS
 from fedrbn_ray._settings.schema import Settings
-from fedrbn_ray._storage.store import PARTIAL, Store
+from fedrbn_ray._storage.store import Store
 
 _NAME = re.compile(r"round-(\d+)\.safetensors")
 _WORK_PER_SAVE = 20  # So saving takes a twentieth of the time at most.

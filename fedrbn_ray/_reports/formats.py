@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 
 from fedrbn_ray._reports.cells import Spread
+from fedrbn_ray._text import printable, to_cell
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,6 @@ class Table:
         ]
 
 
-def printable(text: str) -> str:
-    """A name from the data may hold line breaks, or a terminal's control codes."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
-
-
 def print_table(console: Console, table: Table) -> None:
     shown = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     groups = table.column_groups
@@ -96,15 +92,10 @@ def to_csv(table: Table) -> str:
     columns.append(["table notes", " ".join(table.notes), *[None] * (len(table.rows) - 1)])
     text = io.StringIO()
     rows = zip(*columns, strict=True)
-    csv.writer(text, lineterminator="\n").writerows(map(_not_a_formula, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(
+        [None if value == "-" else to_cell(value) for value in row] for row in rows
+    )
     return text.getvalue()
-
-
-def _not_a_formula(value: object) -> object:
-    """A spreadsheet would run a name that starts with one of these."""
-    if value == "-":
-        return None
-    return f"'{value}" if isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) else value
 
 
 def to_markdown(table: Table) -> str:

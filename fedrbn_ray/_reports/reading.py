@@ -13,11 +13,13 @@ from typing import Any
 import pandas as pd
 
 from fedrbn_ray._errors import InputError, StorageError
+from fedrbn_ray._files import expanded
 from fedrbn_ray._records import MANIFEST
 from fedrbn_ray._reports.manifest import lacking_settings, parse_manifest
 from fedrbn_ray._reports.run_files import RunFiles
 from fedrbn_ray._reports.run_folder import EVALUATIONS, RESULTS, ROUNDS, USERS
 from fedrbn_ray._storage.store import Folder, open_store
+from fedrbn_ray._text import from_cell
 
 # A domain or a folder may be called `007` or `NA`.
 _TEXT = ("trial", "test_bn", "at_domains", "data", "domain", "notes", "test_samples", "warnings")
@@ -29,7 +31,7 @@ def read_csv(path: Path, appended: bool = False) -> pd.DataFrame:
         content = path.read_bytes()
         if appended:
             content = content[: content.rfind(b"\n") + 1]
-        return pd.read_csv(
+        table = pd.read_csv(
             io.BytesIO(content),
             dtype=dict.fromkeys(_TEXT, "str"),
             keep_default_na=False,
@@ -39,6 +41,13 @@ def read_csv(path: Path, appended: bool = False) -> pd.DataFrame:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise InputError(f"{path} is damaged: {error}") from None
+    for name in table.select_dtypes(["object", "string"]):
+        table[name] = table[name].map(_name, na_action="ignore").astype(table[name].dtype)
+    return table
+
+
+def _name(cell: object) -> object:
+    return from_cell(cell) if isinstance(cell, str) else cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +113,7 @@ def _opened(folder: str | os.PathLike[str], *tables: str) -> Iterator[Run]:
     """Of a bucket, a copy of the `tables` alone."""
     try:
         if isinstance(store := open_store(os.fspath(folder)), Folder):
-            yield read_run(Path(folder).expanduser())
+            yield read_run(expanded(folder))
             return
         if MANIFEST not in store.names():
             raise InputError(f"{store} is not a run folder: it has no {MANIFEST}")

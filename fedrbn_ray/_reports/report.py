@@ -16,6 +16,7 @@ from fedrbn_ray._reports.formats import WRITERS, Table
 from fedrbn_ray._reports.labels import study_text, value_text
 from fedrbn_ray._reports.run_folder import REPORT, REPORT_FILES
 from fedrbn_ray._reports.tables import TABLES, table_text
+from fedrbn_ray._text import decoded
 
 FIGURES: dict[str, tuple[str, Painter]] = {
     "lambda": ("λ", sweep_figures.lambda_figures),
@@ -50,7 +51,7 @@ def write_report(results: Results) -> None:
     tables = {kind: make(results) for kind, make in TABLES.items()}
     pictures = {kind: pictures_of(results, kind) for kind in FIGURES}
     files = {
-        f"{_stem(kind, place)}.{suffix}": table_text(results, table, suffix).encode()
+        f"{_stem(kind, place)}.{suffix}": decoded(table_text(results, table, suffix)).encode()
         for kind in tables
         for place, table in enumerate(tables[kind])
         for suffix in WRITERS
@@ -59,7 +60,7 @@ def write_report(results: Results) -> None:
         files |= picture_files(kind, pictures[kind])
     folder = results.runs[0].folder
     replace_files(folder / REPORT_FILES, [*TABLES, *FIGURES], [*WRITERS, "png", "pdf"], files)
-    write_output(folder / REPORT, _html(results, tables, pictures).encode())
+    write_output(folder / REPORT, decoded(_html(results, tables, pictures)).encode())
 
 
 def replace_files(

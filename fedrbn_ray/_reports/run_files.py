@@ -11,9 +11,28 @@ from typing import Any
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._settings.schema import OWN
 from fedrbn_ray._storage.store import Folder, Store, storage_errors
+from fedrbn_ray._text import from_cell, to_cell
 
 Row = dict[str, Any]
 _METHODS_OWN = re.compile(rf"{re.escape(OWN)}.+|.+_loss")
+
+
+def csv_bytes(columns: Iterable[str], rows: Iterable[Row], header: bool = True) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(columns), lineterminator="\n")
+    if header:
+        writer.writeheader()
+    writer.writerows({key: to_cell(value) for key, value in row.items()} for row in rows)
+    return text.getvalue().encode()
+
+
+def csv_rows(content: bytes) -> list[Row]:
+    """As text, so that no number changes. A half-written last line is left out."""
+    text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
+    return [
+        {key: from_cell(value) if isinstance(value, str) else value for key, value in row.items()}
+        for row in csv.DictReader(io.StringIO(text))
+    ]
 
 
 class RunFiles:
@@ -30,7 +49,7 @@ class RunFiles:
     def write_rows(self, name: str, rows: Iterable[Row]) -> None:
         rows = list(rows)
         self._columns[name] += self._new_columns(name, rows)
-        self.write(name, self._csv(name, rows, header=True))
+        self.write(name, csv_bytes(self._columns[name], rows))
 
     def append_rows(self, name: str, rows: list[Row]) -> None:
         if self._new_columns(name, rows):
@@ -38,13 +57,12 @@ class RunFiles:
             return
         path = self._local.path / name
         with storage_errors("write", path), path.open("ab") as file:
-            file.write(self._csv(name, rows, header=False))
+            file.write(csv_bytes(self._columns[name], rows, header=False))
             file.flush()
             os.fsync(file.fileno())
         self.upload(name)
 
     def read_rows(self, name: str, trials: Container[str]) -> list[Row]:
-        """As text, so that no number changes. A half-written last line is left out."""
         rows = self._rows(name)
         known = all(_METHODS_OWN.fullmatch(str(key)) for key in self._new_columns(name, rows))
         for row in rows:
@@ -72,18 +90,8 @@ class RunFiles:
                 self._local.write(name, content)
 
     def _rows(self, name: str) -> list[Row]:
-        content = self._local.read(name) or b""
-        text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
-        return list(csv.DictReader(io.StringIO(text)))
+        return csv_rows(self._local.read(name) or b"")
 
     def _new_columns(self, name: str, rows: Iterable[Row]) -> list[str]:
         keys = dict.fromkeys(key for row in rows for key in row)
         return [key for key in keys if key not in self._columns[name]]
-
-    def _csv(self, name: str, rows: Iterable[Row], header: bool) -> bytes:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns[name], lineterminator="\n")
-        if header:
-            writer.writeheader()
-        writer.writerows(rows)
-        return text.getvalue().encode()

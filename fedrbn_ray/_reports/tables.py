@@ -6,10 +6,11 @@ from dataclasses import replace
 from rich.console import Console
 
 from fedrbn_ray._reports.cells import Cell, Results
-from fedrbn_ray._reports.formats import WRITERS, Table, print_table, printable
+from fedrbn_ray._reports.formats import WRITERS, Table, print_table
 from fedrbn_ray._reports.labels import study_text
 from fedrbn_ray._reports.paper_tables import ablation_table, benchmark_table
 from fedrbn_ray._reports.summary import domain_table, evaluation_table, summary_table
+from fedrbn_ray._text import printable
 
 
 def _for_each_study(

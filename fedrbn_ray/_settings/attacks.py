@@ -41,17 +41,19 @@ _SEVERAL = BeforeValidator(_several)
 class Choice(Schema):
     """Which models of a stored run."""
 
-    trial: str | None = setting("run", "one trial of a sweep, by name", default=None)
+    trial: str | None = setting("run", "one trial of a sweep, by name (default: all)", default=None)
     test_bn: Annotated[str, one_of("test BN", TEST_BNS)] | None = setting(
         "run", "adv, adv-uniform or clean (default: the run's)", default=None
     )
     model: str | None = setting(
-        "run", "module:factory, if the run's own model has moved", default=None
+        "run", "module:factory, if the run's own model has moved (default: the run's)", default=None
     )
 
 
 class Evaluation(Choice):
-    data: str | None = setting("run", "the run's data, if it has moved", default=None)
+    data: str | None = setting(
+        "run", "the data, if it has moved (default: the run's)", default=None
+    )
     attack: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], _SEVERAL] = setting(
         "attack", f"{', '.join(ATTACKS)}, or several joined by commas", default="pgd", min_length=1
     )

@@ -1,5 +1,6 @@
 """Every setting, once: its type, its range and its help text."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -131,6 +132,13 @@ class Settings(Schema):
     @property
     def own(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    @field_validator("at_ratio", "val_ratio", mode="before")
+    @classmethod
+    def _shares_are_not_in_percent(cls, share: Any) -> Any:
+        if re.fullmatch(r"[1-9][0-9]|100", str(share).strip()):
+            raise ValueError(f"must be a share of 1; did you mean {share}%?")
+        return share
 
     @field_validator("epsilon")
     @classmethod

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrbn_ray._errors import InputError, unknown
+from fedrbn_ray._files import expanded
 from fedrbn_ray._settings.distributions import Distribution, parse_distribution
 from fedrbn_ray._settings.layers import Layer, validate
 from fedrbn_ray._settings.reading import check_keys, read_mapping
@@ -46,7 +47,7 @@ def builtin_spaces() -> dict[str, Path]:
 
 def load_space(name: str) -> Space:
     spaces = builtin_spaces()
-    path = spaces.get(name, Path(name).expanduser())
+    path = spaces.get(name, expanded(name))
     if not path.is_file():
         raise InputError(f"{unknown('space', name, spaces)}, or give the path of a space file")
     return parse_space(read_mapping(path), path)
@@ -57,6 +58,7 @@ def parse_space(common: dict[str, Any], path: Path) -> Space:
     options = {key: common.pop(key) for key in Searching.names() if key in common}
     searching = validate(Searching, [Layer(options, str(path))])
     grids = common.pop("grids", [{}])
+    grids = [grids] if isinstance(grids, dict) else grids
     if not (grids and isinstance(grids, list) and all(isinstance(g, dict) for g in grids)):
         raise InputError(f"{path}: 'grids' must be a list whose entries hold settings")
     all_axes, size = [], 0
@@ -65,7 +67,9 @@ def parse_space(common: dict[str, Any], path: Path) -> Space:
         random = any(isinstance(values[0], Distribution) for values in axes.values())
         size += math.prod(map(len, axes.values())) * (searching.samples if random else 1)
         if size > MAX_TRIALS:
-            raise InputError(f"{path}: {size:,} trials, and a sweep may have {MAX_TRIALS:,}")
+            raise InputError(
+                f"{path}: {min(size, 10**9):,} trials or more, and a sweep may have {MAX_TRIALS:,}"
+            )
     points = [
         dict(zip(axes, values, strict=True))
         for axes in all_axes

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ValidationError
 
 from fedrbn_ray._errors import unknown
 
@@ -15,6 +15,12 @@ def _not_boolean(value: Any) -> Any:
     # YAML reads `yes` and `off` as booleans, which pydantic would take for 1 and 0.
     if isinstance(value, bool):
         raise ValueError("must be a number")
+    return value
+
+
+def _not_vast(value: int) -> int:
+    if value > 10**30:  # Costs and times are floats.
+        raise ValueError("must be 1e30 at most")
     return value
 
 
@@ -81,7 +87,7 @@ def validation_problem(errors: ValidationError) -> str:
     return error["msg"].removeprefix("Value error, ").replace("Input should", "must")
 
 
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Whole = Annotated[int, BeforeValidator(_not_boolean), AfterValidator(_not_vast)]
 Real = Annotated[float, BeforeValidator(parse_real)]
 CountOrAll = Annotated[int | str, BeforeValidator(_count_or_all)]
 Domains = Annotated[int | str | tuple[str, ...], BeforeValidator(_domains)]

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrbn_ray._errors import InputError, StorageError
-
-PARTIAL = ".partial-"
+from fedrbn_ray._files import PARTIAL, expanded, replacing
 
 
 @contextmanager
@@ -57,17 +56,10 @@ class Folder(Store):
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        path = self.path / name
-        partial = path.with_name(PARTIAL + uuid.uuid4().hex)
-        with storage_errors("write", path):
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                yield partial
-                with partial.open("rb+") as file:  # Or a power cut could leave the name empty.
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        with storage_errors("write", self.path / name), replacing(self.path / name) as partial:
+            yield partial
+            with partial.open("rb+") as file:  # Or a power cut could leave the name empty.
+                os.fsync(file.fileno())
 
     def read(self, name: str) -> bytes | None:
         with storage_errors("read", self.path / name), suppress(FileNotFoundError):
@@ -139,7 +131,7 @@ class Bucket(Store):
 
 def open_store(out: str) -> Store:
     if "://" not in out:
-        return Folder(Path(out).expanduser().absolute())
+        return Folder(expanded(out).absolute())
     if not out.startswith("s3://"):
         raise InputError(f"--out is {out!r}, but must be a folder or an s3:// URI")
     if "@" in out:

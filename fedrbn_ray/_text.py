@@ -1,0 +1,26 @@
+"""Users' names for domains, classes and runs, kept as text wherever they are shown."""
+
+import re
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_NUMBER = re.compile(r"-[\d.]+(e[+-]?\d+)?")
+
+
+def decoded(text: str) -> str:
+    """A file's name may be in no encoding. Its stray bytes are spelt out."""
+    return text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+
+
+def printable(text: str) -> str:
+    """On one line, and without a terminal's control codes."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", decoded(text))
+
+
+def to_cell(value: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    risky = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if risky else value
+
+
+def from_cell(text: str) -> str:
+    return text.removeprefix("'") if _FORMULA.match(text) else text
