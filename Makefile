@@ -1,16 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test examples lint benchmark install
+.PHONY: sweep test test-slow examples wheel lint benchmark install
 
 sweep: install
 	$(BIN)/python -m fedrbn_ray.tune --space lambda $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses 2 -m slow $(ARGS)
 
 examples: install
 	for example in examples/*.py; do $(BIN)/python $$example || exit; done
+
+wheel:
+	PYTHON=$(PYTHON) .ci/wheel
 
 lint: install
 	$(BIN)/ruff check .

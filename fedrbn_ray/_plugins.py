@@ -4,32 +4,28 @@ They travel to the actors by value. So a file in the working directory, or a not
 on every node of a cluster, and an edit during a sweep does not reach its later trials.
 """
 
-import hashlib
 import importlib
 import inspect
 import pickle
 import sys
-import sysconfig
 import traceback
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
+from fedrbn_ray._code_digest import digest, is_users, is_users_file
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._files import expanded
-
-_OURS = Path(__file__).parent
 
 
 class Plugin(NamedTuple):
     pickled: bytes
-    digest: str  # Of its source.
+    digest: str  # Of its code.
 
 
 _loaded: dict[str, Any] = {}
@@ -52,7 +48,9 @@ def load(reference: str, folder: Path | None = None) -> Any:
             if reference in _installed:
                 _loaded[reference] = pickle.loads(_installed[reference].pickled)
             else:
-                _loaded[reference] = find(reference, folder)
+                # At once, since running it may change its module's variables.
+                _installed[reference] = pack(reference, found := find(reference, folder))
+                _loaded[reference] = found
     return _loaded[reference]
 
 
@@ -82,10 +80,10 @@ def find(reference: str, folder: Path | None = None) -> Any:
 
 
 def packed(references: Iterable[str]) -> dict[str, Plugin]:
-    return {
-        reference: _installed.get(reference) or pack(reference, load(reference))
-        for reference in dict.fromkeys(filter(is_reference, references))
-    }
+    own = dict.fromkeys(filter(is_reference, references))
+    for reference in own:
+        load(reference)
+    return {reference: _installed[reference] for reference in own}
 
 
 def annotations(kind: type) -> dict[str, Any]:
@@ -101,7 +99,7 @@ def annotations(kind: type) -> dict[str, Any]:
 
 
 def digest_of(reference: str) -> str:
-    return _installed[reference].digest if reference in _installed else _digest(load(reference))
+    return packed([reference])[reference].digest
 
 
 def pack(reference: str, thing: object) -> Plugin:
@@ -109,45 +107,25 @@ def pack(reference: str, thing: object) -> Plugin:
         # As text, they could be read only where their module is.
         if any(isinstance(hint, str) for hint in inspect.get_annotations(base).values()):
             base.__annotations__ = annotations(base)
-    local = [module for module in list(sys.modules.values()) if _is_users(module)]
+    local = [
+        module
+        for module in list(sys.modules.values())
+        if is_users(module) and module.__name__ != "__main__"
+    ]
     added = [m for m in local if m.__name__ not in cloudpickle.list_registry_pickle_by_value()]
     for module in added:
         cloudpickle.register_pickle_by_value(module)
     try:
         with blaming(f"cannot send {reference} to the actors"):
-            return Plugin(cloudpickle.dumps(thing), _digest(thing))
+            return Plugin(cloudpickle.dumps(thing), digest(thing))
     finally:
         for module in {module.__name__: module for module in added}.values():
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _digest(thing: Any) -> str:
-    """Of the file that defines it. In a script or a notebook, which hold much else, of itself."""
-    source = ""
-    with suppress(OSError, TypeError):
-        module = inspect.getmodule(thing)
-        parts = [module] if module and module.__name__ != "__main__" else [thing]
-        if inspect.isclass(parts[0]):  # A notebook keeps the source of functions alone.
-            parts = list(filter(inspect.isfunction, vars(thing).values()))
-        source = "".join(inspect.getsource(part) for part in parts if part)
-    return hashlib.sha256(source.encode()).hexdigest()[:12] if source else "unknown"
-
-
-def _is_users(module: object) -> bool:
-    if type(module) is not ModuleType or sys.modules.get(module.__name__) is not module:
-        return False
-    return module.__name__ != "__main__" and _is_users_file(vars(module).get("__file__") or "")
-
-
-def _is_users_file(file: str) -> bool:
-    """Whether no installation holds it, so that another machine cannot be expected to."""
-    installed = "-packages/" in file or file.startswith((sysconfig.get_path("stdlib"), f"{_OURS}/"))
-    return file.endswith(".py") and not installed
-
-
 def place(error: BaseException) -> str:
     """The last line of the user's own code that an error passed through."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users_file(f.filename)]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
     return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 

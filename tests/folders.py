@@ -4,6 +4,7 @@ import io
 
 from support import load_dataset, make_trials
 
+from fedrbn_ray import load_results
 from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._data.loading import list_data
 from fedrbn_ray._data.users import make_users
@@ -12,6 +13,7 @@ from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
 from fedrbn_ray._federation.training import Training
 from fedrbn_ray._federation.weights_file import weights_file
+from fedrbn_ray._plugins import packed
 from fedrbn_ray._records import FinalReport, Placement, RoundReport, Score, UserReport
 from fedrbn_ray._records import Tested as Scores
 from fedrbn_ray._reports.cells import gather
@@ -74,12 +76,22 @@ class Dictated:
             self.finish(trial, ra(trial.settings))
         return self.path
 
+    def evaluated(self):
+        """With every finished trial attacked once more."""
+        attack = {"attack": "fgsm", "norm": "Linf", "epsilon": 0.1, "steps": 1, "restarts": 1}
+        rest = {"test_samples": 9, "worst_ra": 1, "worst_of": "FGSM", "warnings": "", "code": ""}
+        results = load_results(self.path).assign(**attack, **rest)
+        results.to_csv(self.path / "evaluations.csv", index=False)
+        return self.path
+
 
 def trained(path, space, **flags):
     points = resolve(flags, space=space_of(path, space))[1]
     listing, dataset = list_data(flags["data"]), load_dataset(flags["data"], points[0].image_size)
     trials = make_trials(points, dataset.domains, dataset.num_classes, dataset.labels)
-    folder = RunFolder(path, trials, ABOUT | provenance(listing, dataset, {}))
+    plugins = packed(name for trial in trials for name in trial.code)
+    code = {"code": {name: plugin.digest for name, plugin in plugins.items()}}
+    folder = RunFolder(path, trials, ABOUT | code | provenance(listing, dataset, {}))
     for trial in trials:
         recipe = Recipe.of(trial.settings, dataset.num_classes)
         users = make_users(dataset.domains, trial.settings, dataset.labels)

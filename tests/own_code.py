@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 from typing import Literal
 
@@ -25,7 +26,7 @@ class Tunable(Method):
     beta: float = 2
     kind: Literal["a", "b"] = "a"
     count: int = 1
-    on: bool = False
+    on_: bool = False
     cache: dict
 
     def st_loss(self, step):
@@ -55,6 +56,61 @@ class Features(Method):
         if step.y[0] == 0:
             step.log(rare=torch.tensor(3.0))
         return loss + seen[0].square().mean()
+
+
+class Freezes(Method):
+    def st_loss(self, step):
+        step.f.module.conv1.requires_grad_(False)
+        return super().st_loss(step)
+
+
+class ByBackward(Method):
+    """FGSM, as it is often written."""
+
+    def target(self, step):
+        return step.f.fixed("adv")
+
+    def attack(self, step):
+        x = step.x.clone().requires_grad_()
+        cross_entropy(self.target(step)(x), step.y).backward()
+        return (x + 0.1 * x.grad.sign()).detach()
+
+
+class ByGrad(Method):
+    def attack(self, step):
+        x = step.x.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(cross_entropy(step.f.fixed("adv")(x), step.y), x)
+        return (x + 0.1 * gradient.sign()).detach()
+
+
+class Leaks(ByBackward):
+    def target(self, step):
+        return lambda x: step.f(x, "adv", "eval")
+
+
+class Distils(Method):
+    teacher = None
+
+    def st_loss(self, step):
+        if self.teacher is None:
+            self.teacher, self.x = step.f.snapshot(), step.x
+            self.logits = step.f(step.x, "clean", "eval").detach()
+        step.log(drift=(self.teacher(self.x) - self.logits).abs().max())
+        return super().st_loss(step)
+
+
+class GoesAround(Method):
+    def st_loss(self, step):
+        return copy.deepcopy(step.f.module)(step.x).sum() + super().st_loss(step)
+
+
+class SiloBN(Method):
+    def stays_local(self, name):
+        return "running_" in name
+
+
+class Unpropagated(Method):
+    local_bn = dual_bn = True
 
 
 class Peeks(Method):
@@ -124,6 +180,10 @@ class Masked(nn.Sequential):
 
 def masked(num_classes):
     return Masked(nn.Flatten(), nn.Linear(3 * 16 * 16, num_classes))
+
+
+def squashed(num_classes):
+    return nn.Sequential(*masked(num_classes), nn.Tanh())
 
 
 class Branching(nn.Module):

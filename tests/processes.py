@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import pandas as pd
 import psutil
@@ -56,8 +58,9 @@ class Running:
     def __init__(self, argv, out, cwd=None, **env):
         self.out = out
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
         self.process = psutil.Popen(
-            argv, cwd=cwd, env=environment(**env), start_new_session=True, **pipes
+            argv, cwd=cwd, env=environment(**env), start_new_session=True, preexec_fn=hear, **pipes
         )
 
     def __enter__(self):

@@ -96,6 +96,7 @@ def test_peak_memory_counts_child_processes(tmp_path):
     assert peak(300) - peak(0) == pytest.approx(300e6, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_command_prints_its_table():
     flags = ["--job", "sweep", "--turns", "1", "--rounds", "2", "--images", "10"]
     printed = succeed([sys.executable, "-m", "benchmarks.speed", *flags], ROOT).stdout

@@ -79,6 +79,7 @@ def actor_nodes(out):
     return [{actor["node"] for actor in t["actors"]} for t in manifest(out)["trials"].values()]
 
 
+@pytest.mark.slow
 def test_two_nodes_and_then_one_give_the_same_bits(digits, tmp_path, monkeypatch):
     flags = ["--data", "digits", *TINY, "--users-per-domain", 3, "--max-train", 30]
     with two_nodes(tmp_path) as (address, second):
@@ -126,6 +127,7 @@ def bucket(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_sweep_in_a_bucket_is_extended_and_holds_the_same_bits(digits, tmp_path, bucket):
     (tmp_path / "space.yaml").write_text("lambda: [0.5]")
     flags = ["--space", "space.yaml", "--data", digits, *TINY, "--actors", 1, "--out", bucket("a")]

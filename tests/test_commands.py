@@ -76,7 +76,9 @@ def test_every_flag_is_in_the_manual():
     flags = set(re.findall(r"--[a-z][a-z-]*", succeed(command("tune", "--help")).stdout)) - {
         "--help"
     }
-    assert flags == set(re.findall(r"--[a-z][a-z-]+", (ROOT / "docs/settings.md").read_text()))
+    assert flags == set(
+        re.findall(r"(?<!tensorboard )--[a-z][a-z-]+", (ROOT / "docs/settings.md").read_text())
+    )
 
 
 @pytest.mark.parametrize(

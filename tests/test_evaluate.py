@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import foolbox
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from folders import Dictated, printed, trained
@@ -93,19 +94,35 @@ def test_the_runs_own_attack_repeats_its_test(run, evaluate, test_bn):
 
 
 def test_stronger_attacks_on_the_same_images(run, evaluate):
-    for given in (
-        {"attack": "fgsm,pgd", "steps": 1},
-        {"steps": 1, "restarts": 9},
-        {"steps": 30},
-        {"attack": "pgd-l2"},
-    ):
-        rows = evaluate(run, test_samples=20, **given)
-    fgsm, pgd, restarted, longer, l2 = rows.itertuples()
+    square = {"attack": "square", "queries": 1}
+    for given in ({"attack": "fgsm,pgd"}, {"steps": 30}, square, square | {"restarts": 9}):
+        evaluate(run, test_samples=20, **given)
+    rows = evaluate(run, test_samples=20, attack="pgd-l2", step_size=0.1)
+    fgsm, pgd, longer, once, restarted, l2 = rows.itertuples()
     assert set(rows["images"]) == {200} and rows["sa"].nunique() == 1
-    assert fgsm.ra < fgsm.sa and pgd.ra > restarted.ra and pgd.ra > longer.ra >= pgd.worst_ra > 0
-    assert l2.ra < l2.sa and l2.worst_ra == l2.ra and l2.norm == "L2"
+    assert fgsm.ra < fgsm.sa and once.ra > restarted.ra and pgd.ra > longer.ra >= pgd.worst_ra > 0
+    assert l2.ra < l2.sa and (l2.worst_ra, l2.worst_of) == (l2.ra, "L2 PGD-20 (step 0.2ε) at ε=0.5")
     assert evaluate(run, test_samples=20, steps=30).equals(rows)
-    assert any("PGD-1 ×9 at ε=8/255 20" in line for line in printed(run, kind="evaluations"))
+    assert any("Square-1 ×9 at ε=8/255 20" in line for line in printed(run, kind="evaluations"))
+
+
+def test_given_steps_are_one_attack_whatever_a_trial_trained_with():
+    attacks = {Evaluation(steps=20).attacks(make_settings(attack_steps=k))[0] for k in (7, 20)}
+    assert attacks == {Attack("pgd", EPSILON, 20, 2.5 * EPSILON / 20)}
+
+
+def test_another_model_under_the_runs_weights_is_told_apart(digits, tmp_path, evaluate):
+    flags = {"data": str(digits), "method": "fatavg", "rounds": 1, "image_size": 16}
+    run = trained(tmp_path / "run", "model: [own_code:masked, own_code:no_bn]", **flags)
+    with pytest.raises(InputError, match="cannot stand for both"):
+        evaluate(run, model="own_code:masked")
+    trial = table(run, "results")["trial"][0]
+    evaluate(run, trial=trial)
+    ours, other = evaluate(run, trial=trial, model="own_code:squashed").itertuples()
+    assert pd.isna(ours.warnings) and "not what it was in training" in other.warnings
+    assert "not what it was" not in "".join(printed(run, kind="evaluations"))
+    with pytest.raises(InputError, match="weights do not fit own_code:no_bn"):
+        evaluate(run, trial=trial, model="own_code:no_bn")
 
 
 def test_the_worst_case_is_per_image_and_within_the_ball():
@@ -115,8 +132,8 @@ def test_the_worst_case_is_per_image_and_within_the_ball():
             Target("t", 1, None, "pixel", None), Attack(name, epsilon), 6, False, 1, 0, 0, *flags
         )
 
-    jobs = [job("pgd", 0.2, "011111"), job("fgsm", 0.2, "101"), job("square", 0.1, "1101111")]
-    jobs += [job("pgd", 0.3, "000000"), job("pgd-l2", 0.2, "000000")]
+    jobs = [job("pgd", 0.2, "011111"), job("fgsm", 0.2, "101111"), job("square", 0.1, "1101111")]
+    jobs += [job("pgd", 0.3, "000000"), job("pgd-l2", 0.2, "000000"), job("fgsm", 0.1, "0000")]
     assert worst_case(jobs[0], jobs)[0].tolist() == [False, False, False, True, True, False]
 
 
@@ -148,7 +165,7 @@ def test_a_released_run_is_attacked_as_it_was_or_on_pixels(digits, tmp_path, eva
     [
         ({"attack": "pdg"}, "did you mean 'pgd'"),
         ({"epsilon": "4/255,8"}, "did you mean 8/255"),
-        ({"attack": "autoattack", "steps": 5}, "neither steps nor restarts"),
+        ({"attack": "autoattack", "steps": 5}, "steps has no effect on autoattack"),
         ({"attack": "pgd,pgd-l2", "epsilon": 0.1}, "by itself"),
         ({"trial": "fedrbn"}, "unknown trial 'fedrbn'.*the run has fedrbn_seed=0"),
     ],
@@ -169,9 +186,12 @@ def test_other_data_and_damaged_weights_are_refused(run, evaluate, digits):
 
 def test_an_extended_run_sets_its_evaluations_aside(tmp_path):
     run = Dictated(tmp_path / "run", "lr: 1").finish_all()
-    (run / "evaluations.csv").write_text("old")
+    (run / "evaluations").mkdir()
+    for name in ("evaluations.csv", "evaluations/checks.csv"):
+        (run / name).write_text("old")
     Dictated(run, "lr: 1", resume=True, rounds=30)
     assert [path.parent.name for path in run.rglob("evaluations.csv")] == ["before-resume-1"]
+    assert [*run.rglob("checks.csv")] == [run / "before-resume-1/evaluations/checks.csv"]
 
 
 def test_actors_give_the_same_verdicts_and_go_on_after_a_kill(run, evaluate, tmp_path):

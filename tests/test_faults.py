@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 
+import pytest
 from processes import TINY, Running, command, manifest, run, succeed, table, wait_until
 from reference import check_against_one_process
 
@@ -85,6 +86,7 @@ def test_a_table_that_cannot_be_written_stops_the_run_with_one_line(digits, tmp_
     assert 1 <= saved <= table(out, "kept")["round"].max()
 
 
+@pytest.mark.slow
 def test_more_rounds_and_seeds_give_what_the_longer_sweep_would_have(digits, tmp_path):
     (tmp_path / "space.yaml").write_text("method: [fedrbn, fedrob]\nimage_size: 8")
     argv = command("tune", "--space", "space.yaml", "--data", digits, *TINY, "--out", "out")

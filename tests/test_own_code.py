@@ -20,10 +20,14 @@ from support import (
 )
 
 from fedrbn_ray import _plugins
+from fedrbn_ray._code_digest import digest
 from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._federation.client import Client
+from fedrbn_ray._federation.model_facts import model_facts
 from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._federation.rehearsal import counted_passes, model_facts
+from fedrbn_ray._federation.rehearsal import counted_passes
+from fedrbn_ray._federation.training import Training
 from fedrbn_ray._records import RoundReport
 from fedrbn_ray._reports.cells import gather
 from fedrbn_ray._reports.report import write_report
@@ -95,6 +99,9 @@ def test_own_settings_are_typed_swept_and_idle_for_other_methods(tmp_path):
         ({"method": "absent:Method"}, "No module named 'absent'"),
         ({"method": "absent.py:Method"}, "there is no file"),
         ({"method": "own_code:Peeks"}, r"must have reads = \('lambda',\) \(own_code.py, line \d+"),
+        ({"method": "own_code:Leaks"}, "attack adds to the weights' gradient"),
+        ({"method": "own_code:GoesAround"}, "skips the normalisation"),
+        ({"method": "own_code:SiloBN"}, "keeps none of conv1.weight"),
         ({"method": "own_code:NoReturn"}, "at_loss leaves no gradient"),
         ({"method": "own_code:WrongBN"}, "not 'adversarial'"),
         ({"method": "own_code:Negative"}, "finite weight of 0 or more"),
@@ -147,6 +154,63 @@ def test_a_methods_draws_are_seeded_and_what_it_keeps_is_its_users_own():
 def test_a_hook_on_a_layer_is_called_and_a_loss_is_the_mean_of_its_own_batches(every_fast_path):
     server = toy_server(method="own_code:Features")
     assert server.run_round(server.initial_state())[1].losses["rare"] == 3
+
+
+def test_an_attack_that_calls_backward_does_not_train_the_weights():
+    states = (
+        run_rounds(toy_server(method=f"own_code:{name}"), 1) for name in ("ByGrad", "ByBackward")
+    )
+    assert same(*map(flat, states))
+
+
+def test_a_frozen_layer_does_not_reach_the_next_user():
+    class OneEach(Client):
+        def train(self, broadcast, tasks):
+            return [Client(self._dataset).train(broadcast, [task])[0] for task in tasks]
+
+    servers = (toy_server(method="own_code:Freezes", clients=kind) for kind in (Client, OneEach))
+    assert same(*(flat(run_rounds(server, 2)) for server in servers))
+
+
+def test_a_snapshot_stays_as_it_was_and_is_counted():
+    server = toy_server(method="own_code:Distils", fast=False)
+    assert server.run_round(server.initial_state())[1].losses["drift"] == 0
+    recipe = Recipe.of(make_settings(method="own_code:Distils"), 3)
+    assert counted_passes(recipe, server.users, 3)[0].needed == 1 + 1 + 3
+
+
+def test_testing_on_an_untouched_bn_is_noted():
+    (training := Training(toy_server(method="own_code:Unpropagated", rounds=1))).step()
+    assert training.test(["adv"]).notes == ["2 users' adversarial BN was never trained or received"]
+
+
+SOURCE = """
+WIDTH = 8
+def helper(x, by=2): return [x * by for _ in range(WIDTH)]
+class Base:
+    dual = True
+class Mine(Base):
+    def loss(self, x): return helper(x) or super().loss(x)  # A comment.
+def neighbour(): return 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        *((old, new, True) for old, new in [("8", "9"), ("2", "3"), ("*", "+"), ("True", "False")]),
+        *(
+            (old, new, False)
+            for old, new in [("A comment", "B"), ("1", "5"), ("WIDTH =", "\nWIDTH =")]
+        ),
+    ],
+)
+def test_a_digest_follows_the_code_that_a_class_uses(old, new, matters):
+    digests = set()
+    for source in (SOURCE, SOURCE.replace(old, new)):
+        exec(source, cell := {"__name__": "__main__"})
+        digests.add(digest(cell["Mine"]))
+    assert len(digests) == 1 + matters
 
 
 def test_a_new_loss_gets_a_column_which_outlasts_a_resume(tmp_path):
@@ -205,6 +269,7 @@ def test_results_of_two_versions_of_a_method_are_remarked_on(tmp_path):
 
 
 @needs_shared("data/office_caltech_10")
+@pytest.mark.slow
 def test_resnet18_trains_under_fedrbn_on_office_caltech(tmp_path):
     flags = ["--data", SHARED / "data/office_caltech_10", "--model", "resnet18", *TINY]
     flags += ["--users-per-domain", 2, "--rounds", 2, "--lr", 0.01, "--image-size", 32]

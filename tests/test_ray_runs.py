@@ -129,6 +129,7 @@ def test_a_diverged_trial_is_reported_and_the_others_finish(digits, tmp_path):
 
 
 @needs_shared("data/digits")
+@pytest.mark.slow
 def test_the_sweep_runs_on_four_domain_digits(tmp_path):
     flags = ["--data", SHARED / "data/digits", "--max-train", 64, "--max-val", 16, "--max-test", 16]
     succeed(command("tune", "--space", "lambda", *flags, *TINY, "--out", tmp_path))

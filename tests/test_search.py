@@ -146,6 +146,7 @@ def test_tensorboard_shows_a_repeated_round_once(tmp_path):
     assert scalars(run.path / "tensorboard/fedrbn_seed=0", "clean_loss") == ({1: 0, 2: 1, 3: 1}, 3)
 
 
+@pytest.mark.slow
 def test_a_whole_search_with_every_tracker(digits, tmp_path, monkeypatch):
     space = (
         "search: optuna\nsamples: 4\nwave: 3\nearly_stopping: asha\nlr: {log_uniform: [1e-4, 0.3]}"

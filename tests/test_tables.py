@@ -139,7 +139,8 @@ def test_folders_are_averaged_only_where_nothing_but_the_seed_differs(tmp_path):
 
 @pytest.mark.parametrize("kind", TABLES)
 def test_every_table_says_when_the_threat_model_is_released(tmp_path, benchmark, kind):
-    folder = Dictated(tmp_path / "run", "ablation", threat_model="released").finish_all()
+    (run := Dictated(tmp_path / "run", "ablation", threat_model="released")).finish_all()
+    folder = run.evaluated()
     assert all("clips normalised images" in text(folder, kind, s) for s in ("csv", "md", "tex"))
     assert "Threat model 'released'" in printed(folder, kind=kind)[-1]
     assert "Threat model 'released'" not in "".join(printed(benchmark, kind=kind))
@@ -155,7 +156,8 @@ def test_names_stay_text(tmp_path):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="no pdflatex, with booktabs")
 def test_the_latex_compiles_within_the_page(tmp_path, benchmark):
     flags = {"domains": AWKWARD, "threat_model": "released"}
-    awkward = Dictated(tmp_path / "run", "ablation", **flags).finish_all()
+    (run := Dictated(tmp_path / "run", "ablation", **flags)).finish_all()
+    awkward = run.evaluated()
     tables = [text(benchmark, "benchmark", "tex"), *(text(awkward, kind, "tex") for kind in TABLES)]
     document = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
     (tmp_path / "a.tex").write_text("\n".join([document, *tables, r"\end{document}"]))

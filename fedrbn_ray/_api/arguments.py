@@ -29,7 +29,7 @@ def as_value_error() -> Iterator[None]:
 
 def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        values = {plain_key(key).removesuffix("_"): plain(each) for key, each in value.items()}
+        values = {plain_key(key): plain(each) for key, each in value.items()}
         if len(values) < len(value):
             raise InputError(f"one of {', '.join(map(str, value))} is set twice")
         own = values.pop("method_settings", {})
@@ -45,6 +45,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("__main__:"):
         with _plugins.blaming(f"cannot load {value}"):
             return _send(_plugins.find(value))
+    if isinstance(value, str):  # A name means its file as it is now.
+        sent.pop(value, None)
     return _send(value) if callable(value) else value
 
 

@@ -86,6 +86,8 @@ class ExportOptions(TypedDict, total=False):
 class EvaluateOptions(Resources, ExportOptions, total=False):
     epsilon: float | Sequence[float]
     steps: int
+    step_size: float
+    queries: int
     restarts: int
     threat_model: ThreatModel
     test_samples: CountOrAll

@@ -1,5 +1,6 @@
 """What the attacks on one model show together: the worst case, and signs of masked gradients."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
@@ -18,17 +19,29 @@ def accuracy(by_user: Mapping[int, Flags]) -> float:
     return fmean(map(percent, by_user.values()))
 
 
+def within(job: Job, others: Sequence[Job]) -> list[Job]:
+    """The attacks that were asked for, stay in the job's ball, and met all of its images."""
+    # Under `released` every attack lands far outside its ball, so the balls are not nested.
+    fits = operator.le if job.target.threat_model == "pixel" else operator.eq
+    return [
+        other
+        for other in others
+        if other is job
+        or (
+            not other.check
+            and other.attack.norm == job.attack.norm
+            and fits(other.attack.epsilon, job.attack.epsilon)
+            and all(len(other.attacked[k]) >= len(flags) for k, flags in job.attacked.items())
+        )
+    ]
+
+
 def worst_case(job: Job, others: Sequence[Job]) -> dict[int, Flags]:
-    """The job's images that are right, and that no attack within its ball has turned."""
-    worst = {user: job.clean[user] & flags for user, flags in job.attacked.items()}
-    for other in others:
-        # Under `released` every attack lands far outside its ball, so the balls are not nested.
-        inside = other.attack.epsilon < job.attack.epsilon and job.target.threat_model == "pixel"
-        if other.attack.norm == job.attack.norm and (
-            inside or other.attack.epsilon == job.attack.epsilon
-        ):
-            for user, flags in other.attacked.items():
-                worst[user][: len(flags)] &= flags[: len(worst[user])]
+    """The job's images that are right, and that none of the attacks `within` it has turned."""
+    worst = {user: flags.copy() for user, flags in job.clean.items()}
+    for other in within(job, others):
+        for user, flags in worst.items():
+            flags &= other.attacked[user][: len(flags)]
     return worst
 
 

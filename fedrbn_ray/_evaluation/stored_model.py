@@ -14,7 +14,6 @@ from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import drawn
 from fedrbn_ray._models.dual_bn import Statistics
 from fedrbn_ray._models.network import Arrays
-from fedrbn_ray._reports.run_folder import ALPHA
 from fedrbn_ray._settings.attacks import Choice
 
 
@@ -33,6 +32,9 @@ def tested_bn(run: StoredRun, trial: str, asked: str | None) -> str | None:
     tested = [point["test_bn"] for point in run.trials[trial]["points"]]
     if tested[0] is None or not run.trials[trial]["at_users"]:
         return None if tested[0] is None else "clean"
+    mixes = any(row["trial"] == trial and row["temperature"] for row in run.results)
+    if asked == "adv-uniform" and not mixes:  # Its weights are uniform, or there are none.
+        return "adv"
     return asked or ("adv" if "adv" in tested else str(tested[0]))
 
 
@@ -42,6 +44,9 @@ def model_reference(run: StoredRun, trial: str, choice: Choice) -> str:
     if not _plugins.is_reference(stored):
         return stored
     if choice.model:
+        models = {run.trials[name]["settings"]["model"] for name in run.finished(choice.trial)}
+        if len(own := sorted(filter(_plugins.is_reference, models))) > 1:
+            raise InputError(f"--model cannot stand for both {own[0]} and {own[1]}; add --trial")
         _plugins.load(choice.model)
         return choice.model
     try:
@@ -77,14 +82,15 @@ def load_model(
 
     at = {int(row["user"]) for row in run.users if row["trial"] == trial and row["role"] == "AT"}
     sources = sorted(at & {k for r in range(round_) for k in drawn(settings, len(local), r + 1)})
-    # α is stored just where statistics were propagated.
-    if test_bn == "adv-uniform" and ALPHA in run.store.names(entry["folder"]):
+    if test_bn == "adv-uniform" and sources:
         mixed = propagate(local, [local[k] for k in sources], f.bn_layers, temperature=None)
         local = [local[k] if k in at else mixed[k] for k in range(len(local))]
 
     trained_with = entry.get("code", {}).get(settings.model)
     changed = trained_with is not None and trained_with != _plugins.digest_of(reference)
-    warnings = [f"the code of {reference} is not what it was in training"] * changed
+    warnings = [
+        f"the code of {reference} is not what it was in training, or Python is another release"
+    ] * changed
     bn: Statistics = "adv" if test_bn not in (None, "clean") and sources else "clean"
     return StoredModel(recipe, round_, shared, local, bn, warnings)
 

@@ -12,6 +12,7 @@ from fedrbn_ray._files import expanded
 from fedrbn_ray._records import MANIFEST
 from fedrbn_ray._reports.manifest import parse_manifest
 from fedrbn_ray._reports.run_files import csv_rows
+from fedrbn_ray._reports.run_folder import RESULTS, USERS
 from fedrbn_ray._settings.layers import Layer, validate
 from fedrbn_ray._settings.schema import BUILTIN, Settings
 from fedrbn_ray._storage.store import open_store
@@ -36,12 +37,13 @@ class StoredRun:
             raise InputError(f"{self.store} is not {kind}: it has no {name.removeprefix('./')}")
         return content
 
-    def rows(self, name: str) -> list[dict[str, str]]:
-        return csv_rows(self.read(name))
+    @cached_property
+    def results(self) -> list[dict[str, str]]:
+        return csv_rows(self.read(RESULTS))
 
     @cached_property
     def users(self) -> list[dict[str, str]]:
-        return self.rows("users.csv")
+        return csv_rows(self.read(USERS))
 
     def settings(self, trial: str) -> Settings:
         return validate(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from fedrbn_ray._evaluation.findings import accuracy, percent, signs_of_masking, worst_case
+from fedrbn_ray._evaluation.findings import accuracy, percent, signs_of_masking, within, worst_case
 from fedrbn_ray._evaluation.jobs import HUGE_EPSILON, Job
 from fedrbn_ray._evaluation.stored_run import StoredRun
 from fedrbn_ray._reports.cells import grouped
@@ -13,12 +13,10 @@ from fedrbn_ray._reports.charts import SCORES, legend, panels, styled
 from fedrbn_ray._reports.formats import Table, print_table
 from fedrbn_ray._reports.labels import attack_text, value_text
 from fedrbn_ray._reports.run_files import Row, csv_bytes
-from fedrbn_ray._reports.run_folder import EVALUATION_FILES, EVALUATIONS, RESULTS
+from fedrbn_ray._reports.run_folder import EVALUATION_DETAILS, EVALUATIONS
 from fedrbn_ray._text import printable
 
-USERS, CHECKS, FIGURE = (
-    f"{EVALUATION_FILES}/{n}" for n in ("users.csv", "checks.csv", "epsilon.png")
-)
+USERS, CHECKS, FIGURE = EVALUATION_DETAILS
 _MOST_CURVES = 20
 # Another device rounds differently, and may turn an image or two.
 _SA_DRIFT = 0.5
@@ -27,7 +25,7 @@ _SA_DRIFT = 0.5
 class Evaluations:
     def __init__(self, run: StoredRun, jobs: Sequence[Job]) -> None:
         self._run = run
-        self._results = {(row["trial"], row["test_bn"]): row for row in run.rows(RESULTS)}
+        self._results = {(row["trial"], row["test_bn"]): row for row in run.results}
         self._of_trial = {trial: row for (trial, _), row in self._results.items()}
         self._people = {(row["trial"], int(row["user"])): row for row in run.users}
         jobs = [job for job in jobs if job.finished and job.target.trial in self._of_trial]
@@ -68,7 +66,7 @@ class Evaluations:
             for row in rows
         ]
         notes = [
-            "Worst RA: the images that are right, and that no attack so far has turned within ε."
+            "Worst RA: images that are right, and survive all attacks within ε that met them all."
         ]
         header = ["trial", "attack", "images", "RA", "SA", "worst RA"]
         print_table(console, Table("Test accuracy in percent", header, body, notes=notes, labels=2))
@@ -95,7 +93,7 @@ class Evaluations:
             {name: result[name] for name in ("trial", "method", "lambda", "seed")}
             | {"attack": attack.pop("name"), "norm": job.attack.norm, **attack}
             | {"threat_model": job.target.threat_model, "test_bn": job.target.test_bn}
-            | {"test_samples": job.samples}
+            | {"test_samples": job.samples, "code": job.target.code}
         )
 
     def _row(self, job: Job) -> Row:
@@ -105,11 +103,13 @@ class Evaluations:
             warnings.append(
                 f"SA was {float(result['sa']):.1f} in the run, so this is another model"
             )
+        rivals = within(job, self._models[job.target])
         return self._identity(job) | {
             "images": sum(map(len, job.attacked.values())),
             "ra": accuracy(job.attacked),
             "sa": sa,
             "worst_ra": accuracy(worst_case(job, self._models[job.target])),
+            "worst_of": "; ".join(sorted({attack_text(self._identity(each)) for each in rivals})),
             "warnings": "; ".join(
                 warning.replace("; ", ", ") for warning in dict.fromkeys(warnings)
             ),

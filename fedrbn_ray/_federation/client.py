@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -41,8 +42,11 @@ def _right(logits: Tensor, y: Tensor, user: int) -> Tensor:
 class Shift:
     """One client's part of a round. Users may be added to it until its update is taken."""
 
-    def __init__(self, f: Network, batches: Batches, broadcast: Broadcast) -> None:
-        self._f, self._batches, self._broadcast = f, batches, broadcast
+    def __init__(
+        self, network: Callable[[], Network], batches: Batches, broadcast: Broadcast
+    ) -> None:
+        self._network, self._batches, self._broadcast = network, batches, broadcast
+        f = network()
         self._shared = f.place(broadcast.shared)
         self._total = PartialSum(broadcast.shared, f.device)
         self._local: dict[int, Arrays] = {}
@@ -51,9 +55,9 @@ class Shift:
         self._seconds = 0.0
 
     def train(self, tasks: Sequence[TrainTask]) -> None:
-        f = self._f
-        f.use_precision(self._broadcast.recipe.settings.precision)
         for task in tasks:
+            f = self._network()
+            f.use_precision(self._broadcast.recipe.settings.precision)
             user, kept = task.user.id, f.place(task.kept)
             f.load(self._shared | f.place(task.local))
             start = time.perf_counter()
@@ -84,7 +88,7 @@ class Client:
         self._cached: tuple[Recipe, Network] | None = None
 
     def begin(self, broadcast: Broadcast) -> Shift:
-        return Shift(self._network(broadcast.recipe), self._batches, broadcast)
+        return Shift(partial(self._network, broadcast.recipe), self._batches, broadcast)
 
     def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]:
         shift = self.begin(broadcast)
@@ -150,6 +154,7 @@ class Client:
         return Verdict(task.job, task.user, clean, attacked, warnings)
 
     def _network(self, recipe: Recipe) -> Network:
-        if self._cached is None or self._cached[0].id != recipe.id:
+        # A method that took the module may have frozen or hooked it, which `load` would not undo.
+        if self._cached is None or self._cached[0].id != recipe.id or self._cached[1].exposed:
             self._cached = (recipe, recipe.network(self._device))
         return self._cached[1]

@@ -1,21 +1,22 @@
-"""Trying a model and a method on made-up images before Ray starts. That finds the mistakes in the
-user's own code at once, and counts what it costs."""
+"""Trying a method on a made-up batch before Ray starts. That finds the mistakes in the user's own
+code at once, and counts what it costs."""
 
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedrbn_ray._data.users import User
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._fast.layers import Layer
-from fedrbn_ray._federation.cost import RoundCost, forward_macs, round_cost
+from fedrbn_ray._federation.cost import RoundCost, round_cost
+from fedrbn_ray._federation.model_facts import ModelFacts, made_up_images, model_facts
 from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._federation.server import normalised_weights, user_info
+from fedrbn_ray._federation.server import local_names, normalised_weights, user_info
 from fedrbn_ray._methods.base import Method, Passes, Step, backward
 from fedrbn_ray._models.dual_bn import Statistics
 from fedrbn_ray._models.network import Mode, Network
@@ -26,44 +27,24 @@ from fedrbn_ray._settings.schema import Settings
 _IMAGES = 4
 
 
-class ModelFacts(NamedTuple):
-    forward_macs: int
-    weight_bytes: int
-    has_bn: bool
-
-
-def _images(recipe: Recipe, f: Network, count: int) -> Tensor:
-    side = recipe.settings.image_size
-    return recipe.inputs(torch.rand(count, 3, side, side), f)
-
-
-def model_facts(recipe: Recipe, num_classes: int) -> ModelFacts:
-    model, side = recipe.settings.model, recipe.settings.image_size
-    with blaming(f"cannot build the model {model}"):
-        f = recipe.network()
-    with blaming(f"the model {model} cannot run on images of 3×{side}×{side}"):
-        for mode in ("train", "eval"):
-            logits = f(_images(recipe, f, 2), "clean", mode).detach()
-            if logits.shape != (2, num_classes):
-                raise InputError(
-                    f"the model {model} must return logits of shape (images, {num_classes}), but "
-                    f"for 2 images returns {tuple(logits.shape)}"
-                )
-            if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-5:
-                raise InputError(
-                    f"the model {model} returns probabilities, which would weaken the loss and "
-                    "the attack; leave its softmax out"
-                )
-        weight_bytes = sum(tensor.nbytes for tensor in f.tensors().values())
-        return ModelFacts(forward_macs(f, side), weight_bytes, bool(f.bn_layers))
-
-
 class _Counting(Network):
-    """Counts the images of every pass through it."""
+    """Counts the images of every pass through it, and refuses a pass that goes around it."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.images: Counter[str] = Counter()
+        self._inside = False
+
+    def guard(self, image: torch.Size) -> None:
+        def check(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if not self._inside and any(getattr(x, "shape", ())[1:] == image for x in inputs):
+                raise ValueError(
+                    "images went straight into step.f.module, which skips the normalisation and "
+                    "the choice of BN; call step.f, or step.f.snapshot() for a teacher"
+                )
+
+        for layer in self._module.modules():
+            layer.register_forward_pre_hook(check)
 
     def __call__(self, x: Tensor, bn: Statistics = "clean", mode: Mode = "train") -> Tensor:
         return self._counted("backward", partial(super().__call__, bn=bn, mode=mode), x)
@@ -71,9 +52,14 @@ class _Counting(Network):
     def fixed(self, bn: Statistics) -> Layer:
         return partial(self._counted, "attack", super().fixed(bn))
 
+    def snapshot(self, bn: Statistics = "clean") -> Layer:
+        return partial(self._counted, "attack", super().snapshot(bn))
+
     def _counted(self, kind: str, f: Layer, x: Tensor) -> Tensor:
         self.images["forward"] += len(x)
+        self._inside = True
         logits = f(x)
+        self._inside = False
         if logits.requires_grad:
             logits.register_hook(lambda _: self.images.update({kind: len(x)}))
         return logits
@@ -81,52 +67,72 @@ class _Counting(Network):
 
 def counted_passes(recipe: Recipe, users: Sequence[User], num_classes: int) -> list[Passes]:
     """An ST user's and an AT user's, in the last round. A role that nobody has costs nothing."""
-    settings, by_role = recipe.settings, {user.at: user for user in users}
-    f = recipe.network(kind=_Counting)
-    assert isinstance(f, _Counting)
-    received = {name: tensor.clone() for name, tensor in f.tensors().items()}
-    passes = [Passes(0, 0), Passes(0, 0)]
-    with blaming(f"the method {settings.method} failed on a trial batch"):
+    by_role = {user.at: user for user in users}
+    with blaming(f"the method {recipe.settings.method} failed on a trial batch"):
         normalised_weights(recipe.method, [user_info(user, {}) for user in users])
-        for at, user in by_role.items():
-            f.load(received)
-            f.form_gradients()
-            f.images.clear()
-            step = Step(
-                f,
-                _images(recipe, f, _IMAGES),
-                torch.arange(_IMAGES) % num_classes,
-                settings.rounds,
-                user_info(user, {}),
-                torch.full([num_classes], math.ceil(len(user.train) / num_classes)),
-                calibrate=True in by_role,
-                received=received,
-                kept={},
-                _pgd=recipe.attack(f.device, "train", user.id, settings.rounds),
-            )
-            backward(recipe.method, step)
-            _check(
-                step,
-                settings.method,
-                trained=any(p.grad is not None for p in f.parameters.values()),
-            )
-            forward, back, attack = (
-                f.images[k] / _IMAGES for k in ("forward", "backward", "attack")
-            )
-            needed = forward + 2 * back + attack
-            # The paper charges weight gradients to an attack, and then nothing for the clean loss.
-            paper = needed + attack - 3 * (attack > 0 and back > 1)
-            passes[at] = Passes(needed, paper)
-    return passes
+        return [
+            _rehearse(recipe, by_role[at], num_classes, True in by_role)
+            if at in by_role
+            else Passes(0, 0)
+            for at in (False, True)
+        ]
 
 
-def _check(step: Step, method: str, trained: bool) -> None:
-    hook = "at_loss" if step.user.at else "st_loss"
-    if not trained:
-        raise InputError(f"{method}: {hook} leaves no gradient; is a `return` missing?")
+def _rehearse(recipe: Recipe, user: User, num_classes: int, calibrate: bool) -> Passes:
+    f, method, last = recipe.network(kind=_Counting), recipe.method, recipe.settings.rounds
+    assert isinstance(f, _Counting)
+    tensors, local = f.tensors(), local_names(method, f)
+    overridden = type(method).stays_local is not Method.stays_local
+    # With settings of its own, a sweep may well turn the hook off.
+    if overridden and not recipe.settings.own and not any(map(method.stays_local, tensors)):
+        raise ValueError(f"stays_local keeps none of {', '.join(list(tensors)[:12])}, and so on")
+    step = Step(
+        f,
+        made_up_images(recipe, f, _IMAGES),
+        torch.arange(_IMAGES) % num_classes,
+        last,
+        user_info(user, {}),
+        torch.full([num_classes], math.ceil(len(user.train) / num_classes)),
+        calibrate,
+        received={name: tensor.clone() for name, tensor in tensors.items() if name not in local},
+        kept={},
+        _pgd=recipe.attack(f.device, "train", user.id, last),
+    )
+    f.form_gradients()
+    f.guard(step.x.shape[1:])
+    backward(_watched(method), step)
+    if not _gradient(f):
+        raise ValueError(
+            f"{'at' if user.at else 'st'}_loss leaves no gradient; is a `return` missing?"
+        )
     for name, value in step.kept.items():
         if not (isinstance(name, str) and isinstance(value, Tensor)):
-            raise InputError(f"{method}: step.kept holds tensors by name, and {name!r} is not one")
+            raise ValueError(f"step.kept holds tensors by name, and {name!r} is not one")
+
+    forward, back, attack = (f.images[kind] / _IMAGES for kind in ("forward", "backward", "attack"))
+    needed = forward + 2 * back + attack
+    # The paper charges weight gradients to an attack, and then nothing for the clean loss.
+    return Passes(needed, paper=needed + attack - 3 * (attack > 0 and back > 1))
+
+
+def _gradient(f: Network) -> list[float]:
+    return [float(p.grad.nan_to_num().norm()) for p in f.parameters.values() if p.grad is not None]
+
+
+def _watched(method: Method) -> Method:
+    """An ordinary loop would clear the gradient after its attack, and ours does not."""
+    attack = method.attack
+
+    def watched(step: Step, *more: Any, **options: Any) -> Tensor:
+        before, attacked = _gradient(step.f), attack(step, *more, **options)
+        if _gradient(step.f) != before:
+            raise ValueError(
+                "attack adds to the weights' gradient; attack step.f.fixed(bn) instead"
+            )
+        return attacked
+
+    vars(method)["attack"] = watched
+    return method
 
 
 class Costs:

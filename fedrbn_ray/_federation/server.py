@@ -15,7 +15,7 @@ from fedrbn_ray._federation.propagation import mixing_weights, propagate
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._methods.base import Method, UserInfo
 from fedrbn_ray._models.dual_bn import Statistics, bn_layers
-from fedrbn_ray._models.network import Arrays
+from fedrbn_ray._models.network import Arrays, Network
 from fedrbn_ray._random import seed_globals, stream
 from fedrbn_ray._records import Alpha, Score
 from fedrbn_ray._settings.schema import Settings
@@ -47,6 +47,17 @@ def drawn(settings: Settings, users: int, round_: int) -> list[int]:
 
 def user_info(user: User, losses: dict[str, float]) -> UserInfo:
     return UserInfo(user.id, user.domain, user.at, len(user.train), losses)
+
+
+def local_names(method: Method, f: Network) -> set[str]:
+    """The tensors that each user keeps."""
+    tensors = f.tensors()
+    own = {
+        name
+        for name in tensors
+        if method.stays_local(name) or not tensors[name].is_floating_point()
+    }
+    return own | f.bn_tensors() if method.local_bn else own
 
 
 def normalised_weights(method: Method, users: Sequence[UserInfo]) -> list[float]:
@@ -82,11 +93,7 @@ class Server:
 
     def initial_state(self) -> State:
         f = self.recipe.network()
-        tensors = f.tensors()
-        own = {name for name, tensor in tensors.items() if not tensor.is_floating_point()}
-        own |= set(filter(self._method.stays_local, tensors))
-        if self._method.local_bn:
-            own |= f.bn_tensors()
+        tensors, own = f.tensors(), local_names(self._method, f)
         shared = f.read(name for name in tensors if name not in own)
         local = f.read(name for name in tensors if name in own)
         return State(0, shared, {user.id: local for user in self.users}, {}, frozenset())

@@ -92,6 +92,16 @@ class Training:
             notes.append(f"no AT user had trained, so {lost}evaluation used the clean BN")
         elif calibrates and state.round <= max(settings.warmup_rounds, 1):
             notes.append("the tested round came before any calibration, so lambda had no effect")
+        kept_apart = method.dual_bn and not method.propagates
+        if kept_apart and server.sources(state) and (blank := self._blank_adv_bn(state)):
+            notes.append(f"{blank} users' adversarial BN was never trained or received")
         if method.local_bn and (untrained := len(server.users) - len(state.trained)):
             notes.append(f"{untrained} users had not trained, and were tested with untrained BN")
         return notes
+
+    def _blank_adv_bn(self, state: State) -> int:
+        """A method may have local dual BN, and not propagate."""
+        start = self._server.initial_state().local[0]
+        names = [name for name in start if name.endswith(".adv_var")]
+        blank = (all((state.local[k][n] == start[n]).all() for n in names) for k in state.trained)
+        return sum(blank) if names else 0

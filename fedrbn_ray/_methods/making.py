@@ -49,7 +49,7 @@ def method_class(name: str) -> type[Method]:
 def _own_settings(method: str) -> dict[str, _Own]:
     kind = method_class(method)
     return {
-        OWN + name.lower(): _Own(name, TypeAdapter(hint), getattr(kind, name))
+        OWN + name.lower().removesuffix("_"): _Own(name, TypeAdapter(hint), getattr(kind, name))
         for base in reversed(kind.__mro__)
         for name, hint in _plugins.annotations(base).items()
         if not name.startswith("_")

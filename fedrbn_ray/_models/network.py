@@ -1,5 +1,6 @@
 """The paper's f(x; BN): any module with BatchNorm, run with the statistics that a caller names."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -44,10 +45,11 @@ class Network:
         self.device = torch.device(device)
         self.dtype = next(module.parameters()).dtype
         self._module = module.to(self.device, self.dtype)
-        self._gradient = Gradient([p for p in module.parameters() if p.requires_grad])
+        self._trainable = [p for p in module.parameters() if p.requires_grad]
+        self._gradient = Gradient(self._trainable)
         self.bn_layers = list(layers)
 
-        self._bf16, self._fast, self._exposed = False, fast, False
+        self._bf16, self._fast, self.exposed = False, fast, False
         self._layers = training_layers(module, self._gradient)
         # Images are laid out as the kernels are, which spares a copy in every pass.
         kernels = [p for p in module.parameters() if p.dim() == 4]
@@ -61,11 +63,16 @@ class Network:
         """f(·; bn) in evaluation mode, to attack and predict with until the state next changes."""
         self._select(bn, "eval")
         if not self._fast:
-            return self.plain(bn)
-        return partial(self._run, fixed_layers(self._module, self._cpu_kernels), bn, "eval")
+            return partial(self._run_fixed, [self._module], bn)
+        return partial(self._run_fixed, fixed_layers(self._module, self._cpu_kernels), bn)
+
+    def snapshot(self, bn: Statistics = "clean") -> Layer:
+        """The same, but of a copy, which stays as the network is now."""
+        self._select(bn, "eval")
+        return partial(self._apply, [copy.deepcopy(self._module).requires_grad_(False)])
 
     def plain(self, bn: Statistics) -> Layer:
-        """The same without any fast path."""
+        """f(·; bn) in evaluation mode, without any fast path."""
         return partial(self._run, [self._module], bn, "eval")
 
     def use_precision(self, precision: str) -> None:
@@ -84,9 +91,9 @@ class Network:
 
     @property
     def module(self) -> nn.Module:
-        """Whoever asks may hook or change it, so from here to the next `load` it runs as it is."""
+        """Whoever asks may hook or change it, so from now on it runs as it is, for one user."""
         self.form_gradients()
-        self._selected, self._exposed = None, True
+        self._selected, self.exposed = None, True
         return self._module
 
     @property
@@ -102,7 +109,7 @@ class Network:
     @property
     def _cpu_kernels(self) -> bool:
         """cuDNN has its own DFT, and bf16 has too few bits for ours."""
-        return self._fast and self.device.type == "cpu" and not (self._bf16 or self._exposed)
+        return self._fast and self.device.type == "cpu" and not (self._bf16 or self.exposed)
 
     def _select(self, bn: Statistics, mode: Mode) -> None:
         if self._selected != (bn, mode):
@@ -118,6 +125,20 @@ class Network:
 
     def _run(self, layers: list[Layer], bn: Statistics, mode: Mode, x: Tensor) -> Tensor:
         self._select(bn, mode)
+        return self._apply(layers, x)
+
+    def _run_fixed(self, layers: list[Layer], bn: Statistics, x: Tensor) -> Tensor:
+        """Out of the weights' reach, or an attack that calls `backward` would train them."""
+        trained = [parameter for parameter in self._trainable if parameter.requires_grad]
+        for parameter in trained:
+            parameter.requires_grad = False
+        try:
+            return self._run(layers, bn, "eval", x)
+        finally:
+            for parameter in trained:
+                parameter.requires_grad = True
+
+    def _apply(self, layers: list[Layer], x: Tensor) -> Tensor:
         if self._normalize:
             x = self._normalize(x)
         # Images, the attack's steps, weights and losses all keep their own type.
@@ -145,7 +166,6 @@ class Network:
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Replaces all of the state, so that nothing passes from one user to the next."""
         self._gradient.reset()
-        self._exposed = False
         for name, tensor in self.tensors().items():
             tensor.copy_(state[name])
 

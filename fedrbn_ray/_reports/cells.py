@@ -56,7 +56,9 @@ class Outcome:
     @property
     def evaluations(self) -> list[Any]:
         rows = self.run.evaluations[self.run.evaluations["trial"] == self.trial].to_dict("records")
-        return [row for row in rows if (row["test_bn"] if self.test_bn else None) == self.test_bn]
+        rows = [row for row in rows if (row["test_bn"] if self.test_bn else None) == self.test_bn]
+        trained_with = self.run.manifest["trials"][self.trial].get("code", {}).values()
+        return [row for row in rows if row["code"] in trained_with] or rows
 
 
 @dataclass(eq=False)

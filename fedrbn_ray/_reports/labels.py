@@ -93,8 +93,10 @@ def study_text(cell: Cell) -> str:
 
 
 def attack_text(row: Mapping[str, Any]) -> str:
-    """Of a row of evaluations.csv, like `PGD-100 ×5 at ε=8/255`."""
+    """Of a row of evaluations.csv, like `PGD-100 (step 0.025ε) ×5 at ε=8/255`."""
     name: str = _ATTACKS.get(row["attack"], row["attack"]).format(row["steps"])
+    if row["attack"].startswith("pgd") and row["epsilon"]:
+        name += f" (step {row['step_size'] / row['epsilon']:.3g}ε)"
     restarts = f" ×{row['restarts']}" if row["restarts"] > 1 else ""
     epsilon = value_text("epsilon" if row["norm"] == "Linf" else "", row["epsilon"])
     return f"{name}{restarts} at ε={epsilon}" + ", released" * bool(

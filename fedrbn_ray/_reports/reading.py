@@ -22,7 +22,18 @@ from fedrbn_ray._storage.store import Folder, open_store
 from fedrbn_ray._text import from_cell
 
 # A domain or a folder may be called `007` or `NA`.
-_TEXT = ("trial", "test_bn", "at_domains", "data", "domain", "notes", "test_samples", "warnings")
+_TEXT = (
+    "trial",
+    "test_bn",
+    "at_domains",
+    "data",
+    "domain",
+    "notes",
+    "test_samples",
+    "warnings",
+    "worst_of",
+    "code",
+)
 
 
 def read_csv(path: Path, appended: bool = False) -> pd.DataFrame:
@@ -68,7 +79,17 @@ class Run:
     def evaluations(self) -> pd.DataFrame:
         if not (self.folder / EVALUATIONS).exists():
             return pd.DataFrame(columns=["trial"])
-        return self._table(EVALUATIONS, "test_bn", "epsilon", "ra", "sa", "worst_ra", "warnings")
+        return self._table(
+            EVALUATIONS,
+            "test_bn",
+            "epsilon",
+            "ra",
+            "sa",
+            "worst_ra",
+            "worst_of",
+            "warnings",
+            "code",
+        )
 
     def _table(self, name: str, *columns: str) -> pd.DataFrame:
         return _checked(read_csv(self.folder / name, appended=True), self.folder / name, *columns)

@@ -35,6 +35,7 @@ RESULTS, ROUNDS, USERS = "results.csv", "rounds.csv", "users.csv"
 LOG, TRIALS = "ray.log", "trials"
 ALPHA, REPORT, REPORT_FILES = "alpha.csv", "report.html", "report"
 TENSORBOARD, EVALUATIONS, EVALUATION_FILES = "tensorboard", "evaluations.csv", "evaluations"
+EVALUATION_DETAILS = [f"{EVALUATION_FILES}/{n}" for n in ("users.csv", "checks.csv", "epsilon.png")]
 _OURS = (
     *(MANIFEST, RESULTS, ROUNDS, USERS, LOG, TRIALS, CHECKPOINTS, ALPHA, REPORT, REPORT_FILES),
     *("model.safetensors", "last.safetensors", EVALUATIONS, EVALUATION_FILES),
@@ -200,9 +201,10 @@ class RunFolder:
         if self.superseded and MANIFEST not in store.names(self.superseded):
             for name in (*_COLUMNS, MANIFEST):
                 self.files.write(f"{self.superseded}/{name}", store.read(name) or b"")
-        if self.superseded and (evaluated := store.read(EVALUATIONS)) is not None:
-            self.files.write(f"{self.superseded}/{EVALUATIONS}", evaluated)
-            store.delete(EVALUATIONS)
+        for name in (EVALUATIONS, *EVALUATION_DETAILS) if self.superseded else ():
+            if (evaluated := store.read(name)) is not None:
+                self.files.write(f"{self.superseded}/{name}", evaluated)
+                store.delete(name)
         # The manifest last: it must never give an old result a new number of rounds.
         self._write_results()
         self.files.write_rows(USERS, (r for r in tables[USERS] if r["trial"] in self._results))

@@ -106,7 +106,7 @@ def domain_table(study: Sequence[Cell]) -> Table | None:
 def evaluation_table(study: Sequence[Cell]) -> Table | None:
     """What `evaluate` found, with a row for every point and attack."""
     shown, seeds = _shown(study), max(len(cell.finished) for cell in study)
-    rows, warnings = [], []
+    rows, warnings, numbers = [], [], dict[str, str]()
     for cell in study:
         by_attack: dict[tuple[str, str], dict[Outcome, Any]] = {}
         for outcome in cell.finished:
@@ -115,17 +115,21 @@ def evaluation_table(study: Sequence[Cell]) -> Table | None:
                 if pd.notna(row["warnings"]):
                     warnings += [f"{outcome.trial}: {w}." for w in row["warnings"].split("; ")]
         for attack, found in by_attack.items():
-            spreads = (Spread.of([r[s] for r in found.values()]) for s in ("ra", "sa", "worst_ra"))
-            rows.append([*_labels(cell, shown), *attack, *(score(s, seeds) for s in spreads)])
+            spreads = [Spread.of([r[s] for r in found.values()]) for s in ("ra", "sa", "worst_ra")]
+            first, *others = {row["worst_of"] for row in found.values()}
+            of = None if others else numbers.setdefault(first, f"({len(numbers) + 1})")
+            ra, sa, worst = (score(spread, seeds) for spread in spreads)
+            rows.append([*_labels(cell, shown), *attack, ra, sa, worst if of else None, of])
     if not rows:
         return None
-    worst = "Worst RA: the images that are right, and that none of the attacks turned within ε."
+    sets = " ".join(f"{number} {attacks}." for attacks, number in numbers.items())
+    key = "Worst RA: images that are right and survive a whole set of attacks, if all seeds met it"
     return Table(
         "Under other attacks",
-        [*shown, "attack", "images a user", "RA", "SA", "worst RA"],
+        [*shown, "attack", "images a user", "RA", "SA", "worst RA", "of"],
         rows,
         notes=[
-            f"Test accuracy in percent. {worst}",
+            f"Test accuracy in percent. {key}. {sets}",
             *dict.fromkeys(warnings),
             *threat_notes(study),
         ],

@@ -8,8 +8,14 @@ from fedrbn_ray._settings.schema import TEST_BNS, Schema, Settings, check_epsilo
 from fedrbn_ray._settings.values import CountOrAll, Real, Whole, one_of
 
 ATTACKS = ("fgsm", "pgd", "pgd-l2", "square", "autoattack")
-_STEPS = {"pgd-l2": 20, "square": 1000}
-_L2_EPSILON = 0.5
+_L2_EPSILON, _L2_STEPS, _QUERIES = 0.5, 20, 1000
+_PGDS = {"pgd", "pgd-l2"}
+_READERS = {
+    "steps": _PGDS,
+    "step_size": _PGDS,
+    "queries": {"square"},
+    "restarts": {*_PGDS, "square"},
+}
 
 
 class Attack(NamedTuple):
@@ -63,13 +69,15 @@ class Evaluation(Choice):
         default=None,
     )
     steps: Whole | None = setting(
-        "attack",
-        "PGD's steps or Square's queries (default: the run's for pgd, "
-        + ", ".join(f"{steps} for {name}" for name, steps in _STEPS.items())
-        + ")",
-        default=None,
-        ge=1,
+        "attack", f"PGD's steps (default: the run's; {_L2_STEPS} for pgd-l2)", default=None, ge=1
     )
+    step_size: Real | None = setting(
+        "attack",
+        "of PGD (default: 2.5 epsilon/steps, or the run's if --steps is not given)",
+        default=None,
+        gt=0,
+    )
+    queries: Whole = setting("attack", "of the Square attack", default=_QUERIES, ge=1)
     restarts: Whole = setting("attack", "random starts that an image must survive", default=1, ge=1)
     threat_model: Annotated[str, one_of("threat model", ("pixel", "released"))] | None = setting(
         "attack", "pixel or released (default: the run's)", default=None
@@ -89,8 +97,11 @@ class Evaluation(Choice):
 
     @model_validator(mode="after")
     def _nothing_is_idle(self) -> Self:
-        if (self.steps or self.restarts > 1) and set(self.attack) <= {"fgsm", "autoattack"}:
-            raise ValueError(f"{' and '.join(self.attack)} can take neither steps nor restarts")
+        for name, readers in _READERS.items():
+            if name in self.model_fields_set and not readers & set(self.attack):
+                raise ValueError(f"{name} has no effect on {' or '.join(self.attack)}")
+        if self.step_size and self.step_size >= 1 and "pgd" in self.attack:
+            raise ValueError(f"step_size must be below 1; did you mean {self.step_size:g}/255?")
         if self.epsilon and "pgd-l2" in self.attack and len(set(self.attack)) > 1:
             raise ValueError("epsilon means another thing to pgd-l2, so run that attack by itself")
         for epsilon in self.epsilon if self.epsilon and "pgd-l2" not in self.attack else ():
@@ -108,13 +119,15 @@ class Evaluation(Choice):
         ]
 
     def _attack(self, name: str, epsilon: float, run: Settings) -> Attack:
-        steps = self.steps or _STEPS.get(name, run.attack_steps)
         if name == "autoattack":
             return Attack(name, epsilon)
         if name == "fgsm":
             return Attack(name, epsilon, 1, epsilon)
         if name == "square":
-            return Attack(name, epsilon, steps, None, self.restarts)
-        if name == "pgd" and steps == run.attack_steps:  # The run's own attack.
-            return Attack(name, epsilon, steps, 1.25 * epsilon / steps, self.restarts)
-        return pgd(epsilon, steps, self.restarts, name)
+            return Attack(name, epsilon, self.queries, None, self.restarts)
+        attack = pgd(epsilon, self.steps or _L2_STEPS, self.restarts, name)
+        if name == "pgd" and not self.steps:  # The run's own attack.
+            attack = attack._replace(
+                steps=run.attack_steps, step_size=1.25 * epsilon / run.attack_steps
+            )
+        return attack._replace(step_size=self.step_size or attack.step_size)

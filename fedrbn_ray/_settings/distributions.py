@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from fedrbn_ray._errors import InputError, unknown
 from fedrbn_ray._settings.values import parse_real
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 _KINDS = ("uniform", "log_uniform", "integer", "choice")
 
@@ -17,7 +18,7 @@ class Distribution:
     kind: str
     values: tuple[Any, ...]  # The two ends, which are included, or the choices.
 
-    def draw(self, rng: np.random.Generator) -> Any:
+    def draw(self, rng: "Generator") -> Any:
         if self.kind == "choice":
             return self.values[rng.integers(len(self.values))]
         low, high = self.values

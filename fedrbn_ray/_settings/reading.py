@@ -18,7 +18,7 @@ MAX_BYTES, MAX_DEPTH = 250_000, 16
 
 
 def plain_key(written: object) -> str:
-    return str(written).strip().lower().replace("-", "_")
+    return str(written).strip().lower().replace("-", "_").removesuffix("_")
 
 
 def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:

@@ -1,0 +1,44 @@
+"""Trying a model on made-up images before Ray starts, which finds its faults and its cost."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedrbn_ray._errors import InputError
+from fedrbn_ray._federation.cost import forward_macs
+from fedrbn_ray._federation.recipe import Recipe
+from fedrbn_ray._models.network import Network
+from fedrbn_ray._plugins import blaming
+
+
+class ModelFacts(NamedTuple):
+    forward_macs: int
+    weight_bytes: int
+    has_bn: bool
+
+
+def made_up_images(recipe: Recipe, f: Network, count: int) -> Tensor:
+    side = recipe.settings.image_size
+    return recipe.inputs(torch.rand(count, 3, side, side), f)
+
+
+def model_facts(recipe: Recipe, num_classes: int) -> ModelFacts:
+    model, side = recipe.settings.model, recipe.settings.image_size
+    with blaming(f"cannot build the model {model}"):
+        f = recipe.network()
+    with blaming(f"the model {model} cannot run on images of 3×{side}×{side}"):
+        for mode in ("train", "eval"):
+            logits = f(made_up_images(recipe, f, 2), "clean", mode).detach()
+            if logits.shape != (2, num_classes):
+                raise InputError(
+                    f"the model {model} must return logits of shape (images, {num_classes}), but "
+                    f"for 2 images returns {tuple(logits.shape)}"
+                )
+            if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-5:
+                raise InputError(
+                    f"the model {model} returns probabilities, which would weaken the loss and "
+                    "the attack; leave its softmax out"
+                )
+        weight_bytes = sum(tensor.nbytes for tensor in f.tensors().values())
+        return ModelFacts(forward_macs(f, side), weight_bytes, bool(f.bn_layers))
