@@ -125,7 +125,7 @@ def evaluation_table(study: Sequence[Cell]) -> Table | None:
     sets = " ".join(f"{number} {attacks}." for attacks, number in numbers.items())
     key = "Worst RA: images that are right and survive a whole set of attacks, if all seeds met it"
     return Table(
-        "Under other attacks",
+        "Other attacks on the models that were trained and tested with",
         [*shown, "attack", "images a user", "RA", "SA", "worst RA", "of"],
         rows,
         notes=[
