@@ -4,12 +4,16 @@ It is of compiled code, which a notebook has too. So a comment, a move or a neig
 does not change it, and another minor release of Python does.
 """
 
+import dis
 import hashlib
 import inspect
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -33,9 +37,17 @@ def digest(thing: Any) -> str:
     return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:12]
 
 
+def names_used(thing: Any) -> set[str]:
+    """Every variable and attribute that its code names."""
+    walk = _Walk(thing.__module__)
+    deque(walk(thing), maxlen=0)
+    return walk.names
+
+
 class _Walk:
     def __init__(self, home: str) -> None:
         self._home = home  # Followed even if it is installed.
+        self.names: set[str] = set()
         self._seen: dict[int, object] = {}
 
     def __call__(self, thing: Any) -> Iterator[object]:
@@ -56,7 +68,9 @@ class _Walk:
             for each in thing.items() if isinstance(thing, dict) else thing:
                 yield from self(each)
         elif isinstance(thing, CodeType):
+            self.names.update(thing.co_names)
             yield from self((thing.co_code, thing.co_consts, thing.co_names))
+            yield from _imported_files(thing)
         elif isinstance(thing, partial):
             yield from self((thing.func, thing.args, thing.keywords))
         elif isinstance(thing, staticmethod | classmethod | property):
@@ -84,6 +98,17 @@ def _of_function(function: FunctionType) -> tuple[Any, ...]:
         named += [vars(value).get(name) for name in names] if is_users(value) else [value]
     held = [cell.cell_contents for cell in function.__closure__ or ()]
     return function.__code__, function.__defaults__, function.__kwdefaults__, named, held
+
+
+def _imported_files(code: CodeType) -> Iterator[bytes]:
+    """The user's own that a function imports as it runs. They are not imported for this."""
+    for name in (i.argval for i in dis.get_instructions(code) if i.opname == "IMPORT_NAME"):
+        top, *rest = name.split(".")
+        with suppress(ImportError, ValueError, OSError):
+            file = Path(getattr(find_spec(top), "origin", None) or "")
+            file = file.parent.joinpath(*rest).with_suffix(".py") if rest else file
+            if is_users_file(str(file)):
+                yield file.read_bytes()
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -22,7 +22,8 @@ def _run(argv: Sequence[str] | None = None) -> bool:
         epilog="After a stop, the same command goes on where it was.",
     )
     parser.add_argument("run", metavar="RUN", help="the --out of a run")
-    add_flags(parser, Evaluation.model_fields | {n: Launch.model_fields[n] for n in _RESOURCES})
+    fields = Evaluation.model_fields | {name: Launch.model_fields[name] for name in _RESOURCES}
+    add_flags(parser, fields, lists=("attack", "epsilon", "trial"))
     given = vars(parser.parse_args(argv))
     _evaluate(given.pop("run"), given, FLAGS)
     return True

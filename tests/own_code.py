@@ -18,6 +18,10 @@ class Plain(Method):
     pass
 
 
+class Fatbn(Method):
+    pass
+
+
 class Derived(FedRBN):
     pass
 
@@ -111,6 +115,33 @@ class SiloBN(Method):
 
 class Unpropagated(Method):
     local_bn = dual_bn = True
+
+
+class ForgetsAdv(FedRBN):
+    def at_loss(self, step):
+        return cross_entropy(step.f(self.attack(step)), step.y)
+
+
+class Misspelt(Method):
+    def at_los(self, step): ...
+
+
+class MisspeltSwitch(Method):
+    localbn: bool = True
+
+
+class Unreduced(Method):
+    def st_loss(self, step):
+        return step.f(step.x)
+
+
+def noisy(num_classes):
+    return nn.Sequential(no_bn(num_classes), AlwaysDrops())
+
+
+class AlwaysDrops(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x)
 
 
 class Peeks(Method):

@@ -32,7 +32,7 @@ from fedrbn_ray._evaluation.stored_run import StoredRun
 from fedrbn_ray._federation.client import Client
 from fedrbn_ray._federation.messages import Broadcast, EvalTask
 from fedrbn_ray._settings.attacks import Attack, Choice, Evaluation
-from fedrbn_ray.evaluate import _evaluate
+from fedrbn_ray.evaluate import _evaluate, _run
 from fedrbn_ray.export import _export
 
 EPSILON = 8 / 255
@@ -184,6 +184,28 @@ def test_other_data_and_damaged_weights_are_refused(run, evaluate, digits):
         evaluate(run)
 
 
+def test_another_trials_weights_are_refused(run):
+    file = run / "manifest.json"
+    file.write_text(file.read_text().replace('"normalize": "half"', '"normalize": "none"'))
+    with pytest.raises(InputError, match="another trial's: its normalize is half, not none"):
+        export(run, 0)
+
+
+def test_a_random_model_is_remarked_on_everywhere(digits, tmp_path, evaluate):
+    flags = {"data": str(digits), "model": "own_code:noisy", "rounds": 1}
+    run = trained(tmp_path / "run", "method: fatavg", **flags)
+    assert "is random" in table(run, "results")["notes"][0]
+    assert "is random" in evaluate(run)["warnings"][0]
+    with pytest.raises(InputError, match="is random"):
+        export(run, 0)
+
+
+def test_repeated_flags_add_up(run, evaluate):
+    flags = ["--attack", "fgsm", "--attack", "pgd", "--epsilon", "0.01", "--epsilon", "0.02"]
+    _run([str(run), *flags, "--test-samples", "1", "--check-samples", "0"])
+    assert table(run, "evaluations")["epsilon"].tolist() == [0.01, 0.02] * 2
+
+
 def test_an_extended_run_sets_its_evaluations_aside(tmp_path):
     run = Dictated(tmp_path / "run", "lr: 1").finish_all()
     (run / "evaluations").mkdir()
@@ -309,6 +331,6 @@ def test_an_exported_model_gives_the_runs_logits_with_torch_alone(run, digits, t
     network = torch.load(next(iter(expected)), weights_only=False)
     assert type(network.network.bn1) is nn.BatchNorm2d and not network.training
     assert not [name for name in network.state_dict() if "adv" in name or "clean" in name]
-    for user, message in [(3, "name one trial"), (10, "the users are 0 to 9")]:
+    for user, message in [(3, "name one trial"), (10, "are 0 to 9"), (-1, "are 0 to 9")]:
         with pytest.raises(InputError, match=message):
             export(other if user == 3 else run, user)

@@ -16,6 +16,7 @@ from support import load_dataset
 from fedrbn_ray import load_results
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._reports.cells import gather
+from fedrbn_ray._reports.reading import read_alpha
 from fedrbn_ray._reports.report import write_report
 
 SMALL = {"image_size": 8, "rounds": 3, "warmup_rounds": 1, "users_per_domain": 2}
@@ -47,6 +48,9 @@ def test_any_name_stays_text_in_every_file_and_in_the_terminal(photos, tmp_path)
     for file in out.rglob("*.csv"):
         cells = [cell for row in csv.reader(file.read_text().splitlines()) for cell in row]
         assert not [cell for cell in cells if cell.startswith(("=", "@"))], file
+    (alpha := next(out.glob("trials/*/alpha.csv"))).write_text("a,b\n1,2\n")
+    with pytest.raises(InputError, match=r"alpha\.csv is damaged"):
+        read_alpha(alpha, range(6))
     assert "<b>$" not in (out / "report.html").read_text()
     assert "\x1b" not in "".join(printed(out) + printed(out, kind="domains"))
     assert "\x1b" not in run(command("train", "--data", tmp_path / formula)).stderr

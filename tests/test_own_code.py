@@ -99,6 +99,10 @@ def test_own_settings_are_typed_swept_and_idle_for_other_methods(tmp_path):
         ({"method": "absent:Method"}, "No module named 'absent'"),
         ({"method": "absent.py:Method"}, "there is no file"),
         ({"method": "own_code:Peeks"}, r"must have reads = \('lambda',\) \(own_code.py, line \d+"),
+        ({"method": "own_code:ForgetsAdv"}, "never updates BN_a"),
+        ({"method": "own_code:Misspelt"}, "did you mean 'at_loss'"),
+        ({"method": "own_code:MisspeltSwitch"}, "did you mean 'local_bn'"),
+        ({"method": "own_code:Unreduced"}, "st_loss must return a tensor of one number"),
         ({"method": "own_code:Leaks"}, "attack adds to the weights' gradient"),
         ({"method": "own_code:GoesAround"}, "skips the normalisation"),
         ({"method": "own_code:SiloBN"}, "keeps none of conv1.weight"),
@@ -211,6 +215,21 @@ def test_a_digest_follows_the_code_that_a_class_uses(old, new, matters):
         exec(source, cell := {"__name__": "__main__"})
         digests.add(digest(cell["Mine"]))
     assert len(digests) == 1 + matters
+
+
+def test_a_digest_follows_a_file_that_a_function_imports(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    exec("def net():\n    import helper_of_net", cell := {"__name__": "__main__"})
+    digests = set()
+    for content in ("SCALE = 1", "SCALE = 50"):
+        (tmp_path / "helper_of_net.py").write_text(content)
+        digests.add(digest(cell["net"]))
+    assert len(digests) == 2
+
+
+def test_methods_of_one_name_are_told_apart():
+    trials = plan({"method": "own_code:Fatbn"}, {"method": "fatbn"})
+    assert [trial.name for trial in trials] == ["own_code+Fatbn_seed=0", "fatbn_seed=0"]
 
 
 def test_a_new_loss_gets_a_column_which_outlasts_a_resume(tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedrbn_ray import _plugins
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._methods.base import Method
 from fedrbn_ray._settings.catalogue import METHODS
 from fedrbn_ray._settings.reading import plain_key
 from fedrbn_ray._settings.schema import OWN
@@ -47,7 +48,7 @@ def plain(value: Any) -> Any:
             return _send(_plugins.find(value))
     if isinstance(value, str):  # A name means its file as it is now.
         sent.pop(value, None)
-    return _send(value) if callable(value) else value
+    return _send(value) if callable(value) or isinstance(value, Method) else value
 
 
 def _send(thing: Any) -> str:

@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,7 +28,15 @@ class Parser(argparse.ArgumentParser):
         if stray := re.match(r"unrecognized arguments: (--[\w-]+)", message):
             close = get_close_matches(stray[1], self._option_string_actions, n=1, cutoff=0.75)
             message += f"; did you mean {close[0]}?" if close else ""
+            if not close and "--method" in self._option_string_actions:
+                message += f"; a method's own setting would be --{OWN}{stray[1][2:]}"
         raise InputError(f"{message} (see --help)")
+
+
+class _Join(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        setattr(namespace, self.dest, f"{earlier},{value}" if earlier else value)
 
 
 def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -49,7 +57,10 @@ def make_parser(command: str, description: str | None) -> argparse.ArgumentParse
     return parser
 
 
-def add_flags(parser: argparse.ArgumentParser, fields: Mapping[str, FieldInfo]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, fields: Mapping[str, FieldInfo], lists: Container[str] = ()
+) -> None:
+    """One of `lists` may be repeated, which adds to it."""
     groups: dict[str, Any] = {}
     for name, field in fields.items():
         name = field.alias or name
@@ -60,6 +71,7 @@ def add_flags(parser: argparse.ArgumentParser, fields: Mapping[str, FieldInfo]) 
         default = PRESETS["quick"][name] if field.is_required() else field.default
         groups[title].add_argument(
             flag(name),
+            action=_Join if name in lists else "store",
             default=argparse.SUPPRESS,
             metavar="X",
             help=f"{field.description}{'' if default is None else f' (default: {default})'}",

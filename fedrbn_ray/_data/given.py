@@ -89,6 +89,8 @@ def _split(where: str, given: Any, size: int, numbers: dict[str, int]) -> Split:
         if len(images) != len(labels):
             raise InputError(f"{where}: {len(images)} images, but {len(labels)} labels")
         return _from_pairs(where, zip(images, labels, strict=True), size)
+    if hasattr(given, "batch_sampler"):
+        raise InputError(f"{where} is a DataLoader; pass its .dataset")
     # An ImageFolder numbers the classes that it finds, so one missing folder shifts the rest.
     for name, number in getattr(getattr(given, "dataset", given), "class_to_idx", {}).items():
         if numbers.setdefault(name, number) != number:

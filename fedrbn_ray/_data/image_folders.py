@@ -92,6 +92,8 @@ def _domain(name: str, folder: Path, others: list[Path]) -> DomainImages:
             raise InputError(
                 f"{path} lies beside train/ and test/ and would be lost; move it into train/, "
                 "from which validation images are drawn too"
+                + ", or rename it to test"
+                * ("test" not in parts)
             )
     if "train" not in parts:
         raise InputError(f"{folder} has test/ but no train/")

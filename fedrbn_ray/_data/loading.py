@@ -43,7 +43,9 @@ def list_data(data: str) -> Listing:
     if folder.suffix == SUFFIX and folder.is_file():
         return read_given(folder)
     if not folder.is_dir():
-        problem = "is not a folder" if folder.exists() else "does not exist"
+        problem = (
+            "is a file; give the folder that holds it" if folder.exists() else "does not exist"
+        )
         hints = [
             f"; run `fedrbn data fetch {n}`, or pass --data"
             for n, p in PRESETS.items()
@@ -63,6 +65,8 @@ def list_data(data: str) -> Listing:
     raise InputError(
         f"{data} holds no domain: expected <domain>/<class>/<image>, <domain>.npz, "
         "<domain>_train.pkl or <Domain>/partitions/train_part0.pkl in it"
+        + "; train/ and test/ go inside each domain's folder"
+        * (folder / "train").is_dir()
     )
 
 

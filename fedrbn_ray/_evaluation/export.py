@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._evaluation.stored_model import StoredModel, load_model
 from fedrbn_ray._evaluation.stored_run import StoredRun, listed
+from fedrbn_ray._federation.model_facts import model_notes
 from fedrbn_ray._files import write_output
 from fedrbn_ray._models.dual_bn import bn_layers
 from fedrbn_ray._plugins import blaming
@@ -37,9 +38,11 @@ def export_user(run: StoredRun, user: int, choice: Choice, out: Path | None) -> 
     trial, *others = run.finished(choice.trial)
     if others:
         raise InputError(f"name one trial with --trial: {listed([trial, *others])}")
-    if not 0 <= user < (users := run.trials[trial]["users"]):
+    if user not in range(users := run.trials[trial]["users"]):
         raise InputError(f"--user is {user}, but the users are 0 to {users - 1}")
     model = load_model(run, trial, choice, threat_model="pixel")
+    for note in model_notes(model.recipe):
+        raise InputError(f"an export could not be checked: {note}")
     side, network = model.recipe.settings.image_size, _single_bn(model, user)
     images = torch.rand(3, 3, side, side, dtype=next(network.parameters()).dtype)
 

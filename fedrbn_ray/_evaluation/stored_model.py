@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.numpy
 from safetensors import SafetensorError
@@ -9,11 +10,13 @@ from safetensors import SafetensorError
 from fedrbn_ray import _plugins
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._evaluation.stored_run import StoredRun
+from fedrbn_ray._federation.model_facts import model_notes
 from fedrbn_ray._federation.propagation import propagate
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import drawn
 from fedrbn_ray._models.dual_bn import Statistics
 from fedrbn_ray._models.network import Arrays
+from fedrbn_ray._records import LATER_SETTINGS
 from fedrbn_ray._settings.attacks import Choice
 
 
@@ -67,7 +70,7 @@ def load_model(
     recipe = Recipe.of(settings.model_copy(update=changes), len(run.classes))
 
     file = f"{entry['folder']}/model.safetensors"
-    round_, owners = _weights(run, file)
+    round_, owners = _weights(run, file, entry["settings"])
     shared, local = (
         owners.get("shared", {}),
         [owners.get(f"user{k}", {}) for k in range(entry["users"])],
@@ -92,17 +95,26 @@ def load_model(
         f"the code of {reference} is not what it was in training, or Python is another release"
     ] * changed
     bn: Statistics = "adv" if test_bn not in (None, "clean") and sources else "clean"
-    return StoredModel(recipe, round_, shared, local, bn, warnings)
+    return StoredModel(recipe, round_, shared, local, bn, warnings + model_notes(recipe))
 
 
-def _weights(run: StoredRun, file: str) -> tuple[int, dict[str, Arrays]]:
+def _weights(run: StoredRun, file: str, settings: dict[str, Any]) -> tuple[int, dict[str, Arrays]]:
     content, owners = run.read(file), dict[str, Arrays]()
+    path = f"{run.store}/{file.removeprefix('./')}"
     try:
         for key, array in safetensors.numpy.load(content).items():
             owner, name = key.split("/", 1)
             owners.setdefault(owner, {})[name] = array
         # The library gives the metadata of a file, but not of bytes.
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        return json.loads(header["__metadata__"]["fedrbn"])["round"], owners
+        about = json.loads(header["__metadata__"]["fedrbn"])
+        round_, trained = about["round"], LATER_SETTINGS | about["settings"]
     except (SafetensorError, KeyError, ValueError):
-        raise InputError(f"{run.store}/{file.removeprefix('./')} is damaged") from None
+        raise InputError(f"{path} is damaged") from None
+    for name in (
+        name for name in settings if name != "data" and trained.get(name) != settings[name]
+    ):
+        raise InputError(
+            f"{path} is another trial's: its {name} is {trained.get(name)}, not {settings[name]}"
+        )
+    return round_, owners

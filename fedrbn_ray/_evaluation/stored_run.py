@@ -50,16 +50,19 @@ class StoredRun:
             Settings, [Layer(self.trials[trial]["settings"], f"{self.store}/{MANIFEST}")]
         )
 
-    def finished(self, trial: str | None) -> list[str]:
-        """The finished trials, or the one that is named."""
-        if trial is not None and trial not in self.trials:
-            problem = unknown("trial", trial, self.trials).partition("; choose")[0]
-            raise InputError(f"{problem}; the run has {listed(list(self.trials))}")
-        names = [trial] if trial else list(self.trials)
-        if not (done := [name for name in names if self.trials[name]["status"] == "finished"]):
-            which = f"the trial {trial} has not" if trial else f"no trial of {self.store} has"
-            raise InputError(f"{which} finished, so there is no tested model")
-        return done
+    def finished(self, named: str | None) -> list[str]:
+        """The finished trials, or those that are named, with commas between."""
+        done = [name for name, trial in self.trials.items() if trial["status"] == "finished"]
+        names = list(dict.fromkeys(named.split(","))) if named else done
+        for name in names:
+            if name not in self.trials:
+                problem = unknown("trial", name, self.trials).partition("; choose")[0]
+                raise InputError(f"{problem}; the run has {listed(list(self.trials))}")
+            if name not in done:
+                raise InputError(f"the trial {name} has not finished, so it has no tested model")
+        if not names:
+            raise InputError(f"no trial of {self.store} has finished, so there is no tested model")
+        return names
 
     @property
     def directory(self) -> Path:

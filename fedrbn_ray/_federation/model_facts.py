@@ -9,7 +9,7 @@ from fedrbn_ray._errors import InputError
 from fedrbn_ray._federation.cost import forward_macs
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._models.network import Network
-from fedrbn_ray._plugins import blaming
+from fedrbn_ray._plugins import blaming, is_reference
 
 
 class ModelFacts(NamedTuple):
@@ -21,6 +21,19 @@ class ModelFacts(NamedTuple):
 def made_up_images(recipe: Recipe, f: Network, count: int) -> Tensor:
     side = recipe.settings.image_size
     return recipe.inputs(torch.rand(count, 3, side, side), f)
+
+
+def model_notes(recipe: Recipe) -> list[str]:
+    """Noise may be meant, as a defence, so it is not refused."""
+    if not is_reference(recipe.settings.model):
+        return []
+    f = recipe.network()
+    model, x = f.fixed("clean"), made_up_images(recipe, f, 4)
+    note = (
+        "the model is random in evaluation mode (is F.dropout missing `training=`?), so its scores "
+        "are noisy, and the attacks too weak"
+    )
+    return [note] * (not model(x).equal(model(x)))
 
 
 def model_facts(recipe: Recipe, num_classes: int) -> ModelFacts:

@@ -18,6 +18,7 @@ from fedrbn_ray._federation.model_facts import ModelFacts, made_up_images, model
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import local_names, normalised_weights, user_info
 from fedrbn_ray._methods.base import Method, Passes, Step, backward
+from fedrbn_ray._methods.spelling import check_spelling
 from fedrbn_ray._models.dual_bn import Statistics
 from fedrbn_ray._models.network import Mode, Network
 from fedrbn_ray._plugins import blaming
@@ -69,6 +70,7 @@ def counted_passes(recipe: Recipe, users: Sequence[User], num_classes: int) -> l
     """An ST user's and an AT user's, in the last round. A role that nobody has costs nothing."""
     by_role = {user.at: user for user in users}
     with blaming(f"the method {recipe.settings.method} failed on a trial batch"):
+        check_spelling(type(recipe.method))
         normalised_weights(recipe.method, [user_info(user, {}) for user in users])
         return [
             _rehearse(recipe, by_role[at], num_classes, True in by_role)
@@ -86,6 +88,7 @@ def _rehearse(recipe: Recipe, user: User, num_classes: int, calibrate: bool) -> 
     # With settings of its own, a sweep may well turn the hook off.
     if overridden and not recipe.settings.own and not any(map(method.stays_local, tensors)):
         raise ValueError(f"stays_local keeps none of {', '.join(list(tensors)[:12])}, and so on")
+    start = {name: tensor.clone() for name, tensor in tensors.items()}
     step = Step(
         f,
         made_up_images(recipe, f, _IMAGES),
@@ -94,7 +97,7 @@ def _rehearse(recipe: Recipe, user: User, num_classes: int, calibrate: bool) -> 
         user_info(user, {}),
         torch.full([num_classes], math.ceil(len(user.train) / num_classes)),
         calibrate,
-        received={name: tensor.clone() for name, tensor in tensors.items() if name not in local},
+        received={name: tensor for name, tensor in start.items() if name not in local},
         kept={},
         _pgd=recipe.attack(f.device, "train", user.id, last),
     )
@@ -104,6 +107,12 @@ def _rehearse(recipe: Recipe, user: User, num_classes: int, calibrate: bool) -> 
     if not _gradient(f):
         raise ValueError(
             f"{'at' if user.at else 'st'}_loss leaves no gradient; is a `return` missing?"
+        )
+    adv = [name for name in tensors if name.endswith(".adv_var")]
+    if user.at and adv and all(tensors[name].equal(start[name]) for name in adv):
+        raise ValueError(
+            "at_loss never updates BN_a, which the model is tested with; pass the attacked "
+            'images as step.f(images, "adv")'
         )
     for name, value in step.kept.items():
         if not (isinstance(name, str) and isinstance(value, Tensor)):

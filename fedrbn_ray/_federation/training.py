@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+from fedrbn_ray._federation.model_facts import model_notes
 from fedrbn_ray._federation.server import Server, State
 from fedrbn_ray._methods.making import idle_settings
 from fedrbn_ray._records import FinalReport, RoundReport, Score, Tested, UserReport
@@ -82,7 +83,7 @@ class Training:
 
     def _notes(self, state: State) -> list[str]:
         """Where the tested model is not what its settings suggest."""
-        server, settings, notes = self._server, self._settings, []
+        server, settings, notes = self._server, self._settings, model_notes(self._server.recipe)
         method = server.recipe.method
         at_users = sum(user.at for user in server.users)
         idle = idle_settings(method, settings, at_users, len(server.users) - at_users)

@@ -145,13 +145,14 @@ def _names(trials: list[dict[str, Any]], named: Collection[str]) -> list[str]:
         if key not in ("method", "seed")
         and (key in named or len({trial.get(key) for trial in trials} - {None}) > 1)
     ]
+    short = {trial["method"]: trial["method"].rpartition(":")[2] for trial in trials}
+    if "method" in named or len({name.lower() for name in short.values()}) < len(short):
+        short = {method: method for method in short}
     names: dict[str, str] = {}
     for trial in trials:
         keys = [key for key in (*varied, "seed") if trial.get(key) is not None]
         parts = [f"{key.removeprefix(OWN)}={trial[key]}" for key in keys]
-        name = "_".join(
-            [trial["method"].rpartition(":")[2], *(part.removesuffix(".0") for part in parts)]
-        )
+        name = "_".join([short[trial["method"]], *(part.removesuffix(".0") for part in parts)])
         # A name is also a folder's, on a disk that may ignore case.
         name = re.sub(r"[^\w.=+-]", "+", name, flags=re.ASCII)[:200]
         if name.lower() in names:

@@ -92,7 +92,9 @@ class Method:
 
     def attack(self, step: Step) -> Tensor:
         """The adversarial images to train on. Evaluation never uses this."""
-        return step._pgd(step.f.fixed("adv"), step.x, step.y, self.attack_objective(step))
+        if not callable(objective := self.attack_objective(step)):
+            raise TypeError("attack_objective must return a function of the logits")
+        return step._pgd(step.f.fixed("adv"), step.x, step.y, objective)
 
     def attack_objective(self, step: Step) -> Callable[[Tensor], Tensor]:
         """What that attack maximises: a function from the attacked images' logits to a number."""
@@ -121,6 +123,9 @@ def backward(method: Method, step: Step) -> Losses:
     """Leaves the step's gradient in the network, and returns the losses that were logged."""
     loss = method.at_loss(step) if step.user.at else method.st_loss(step)
     if loss is not None:
+        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+            role = "at" if step.user.at else "st"
+            raise TypeError(f"{role}_loss must return a tensor of one number, such as a mean")
         loss.backward()
         if not step._losses:
             step.log(**{"at" if step.user.at else "st": loss})

@@ -84,7 +84,8 @@ def with_own_settings(points: Sequence[Settings]) -> list[Settings]:
             raise InputError(
                 f"for {methods}: {unknown('setting', key, known)}"
                 if known
-                else f"{key} is given, but {methods} has no settings of its own"
+                else f"{key} is given, but {methods} has no settings of its own "
+                "(they need an annotation, as in `beta: float = 6`)"
             )
         own = {
             key: _checked(key, each, settings.own.get(key, each.default))

@@ -3,7 +3,7 @@
 import io
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -102,6 +102,16 @@ def _checked(table: pd.DataFrame, path: Path, *columns: str) -> pd.DataFrame:
         if name not in (*_TEXT, "role") and len(table) and table[name].dtype.kind not in "if":
             raise InputError(f"{path} is damaged: its column {name} does not hold numbers")
     return table
+
+
+def read_alpha(path: Path, users: Iterable[int]) -> pd.DataFrame:
+    table, known = read_csv(path), {str(user) for user in users}
+    numbers = all(kind.kind in "if" for kind in table.dtypes) and min(table.shape) > 0
+    if not (numbers and table.columns[0] == "user" and table.columns.size > 1):
+        raise InputError(f"{path} is damaged: it is no table of numbers by user")
+    if not known >= {*map(str, table["user"]), *table.columns[1:]}:
+        raise InputError(f"{path} has users that {USERS} lacks")
+    return table.set_index("user")
 
 
 def read_run(folder: Path) -> Run:

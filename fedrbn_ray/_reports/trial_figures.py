@@ -22,7 +22,7 @@ from fedrbn_ray._reports.charts import (
     seeds_text,
 )
 from fedrbn_ray._reports.labels import at_text, variant_name, variant_names
-from fedrbn_ray._reports.reading import read_csv
+from fedrbn_ray._reports.reading import read_alpha
 from fedrbn_ray._reports.run_folder import ALPHA
 from fedrbn_ray._reports.summary import role_spread
 
@@ -125,7 +125,10 @@ def _heat_maps(names: dict[Cell, str]) -> Figure:
     columns = min(3, len(names))
     rows = math.ceil(len(names) / columns)
     figure = Figure(figsize=(10 if columns > 1 else 7, 1.5 + 2.7 * rows))
-    alphas = [read_csv(cell.finished[0].folder / ALPHA).set_index("user") for cell in names]
+    alphas = [
+        read_alpha(cell.finished[0].folder / ALPHA, cell.finished[0].users["user"])
+        for cell in names
+    ]
     most = max(alpha.to_numpy().max() for alpha in alphas)
     for place, (cell, alpha) in enumerate(zip(names, alphas, strict=True)):
         panel = figure.add_subplot(rows, columns, place + 1)

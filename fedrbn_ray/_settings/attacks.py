@@ -47,7 +47,7 @@ _SEVERAL = BeforeValidator(_several)
 class Choice(Schema):
     """Which models of a stored run."""
 
-    trial: str | None = setting("run", "one trial of a sweep, by name (default: all)", default=None)
+    trial: str | None = setting("run", "a sweep's trials, by name (default: all)", default=None)
     test_bn: Annotated[str, one_of("test BN", TEST_BNS)] | None = setting(
         "run", "adv, adv-uniform or clean (default: the run's)", default=None
     )

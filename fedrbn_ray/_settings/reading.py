@@ -108,5 +108,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 def check_keys(mapping: dict[str, Any], known: Collection[str], path: object) -> None:
     for key in mapping:
+        if key == "seeds":
+            raise InputError(f"{path}: seeds is no setting; give tune the flag --seeds")
         if key not in known and not key.startswith(OWN):
             raise InputError(f"{path}: {unknown('setting', key, known)}")
