@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -120,6 +121,11 @@ class Unpropagated(Method):
 class ForgetsAdv(FedRBN):
     def at_loss(self, step):
         return cross_entropy(step.f(self.attack(step)), step.y)
+
+
+@dataclass
+class Resets(Method):
+    beta: float = 2
 
 
 class Misspelt(Method):

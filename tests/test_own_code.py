@@ -103,6 +103,7 @@ def test_own_settings_are_typed_swept_and_idle_for_other_methods(tmp_path):
         ({"method": "own_code:Misspelt"}, "did you mean 'at_loss'"),
         ({"method": "own_code:MisspeltSwitch"}, "did you mean 'local_bn'"),
         ({"method": "own_code:Unreduced"}, "st_loss must return a tensor of one number"),
+        ({"method": "own_code:Resets", "method.beta": 3}, "overwrites the setting beta"),
         ({"method": "own_code:Leaks"}, "attack adds to the weights' gradient"),
         ({"method": "own_code:GoesAround"}, "skips the normalisation"),
         ({"method": "own_code:SiloBN"}, "keeps none of conv1.weight"),

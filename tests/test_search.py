@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from processes import TINY, command, manifest, succeed, table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from fedrbn_ray._cli.campaign import Campaign
+from fedrbn_ray._data.loading import list_data
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._records import RoundReport
 from fedrbn_ray._reports.tensorboard import TensorBoard
@@ -56,6 +58,13 @@ def test_draws_are_shared_by_grids_and_seeds_and_a_flag_pins_them(ask):
     assert len(set(rates)) == 4
     assert Search(ask(f"search_seed: 1\n{space}")).points[0].lr not in rates
     assert [s.lr for s in Search(ask(space, lr=5)).points] == [5] * 3
+
+
+def test_a_setting_may_be_that_of_a_method_that_is_not_drawn(ask, digits):
+    space = "samples: 1\nmethod: {choice: [trades, fatbn]}\nmethod.beta: 3\nsearch_seed: "
+    requests = [ask(f"{space}{seed}") for seed in range(6)]
+    campaigns = (Campaign(each, Search(each), list_data(str(digits))) for each in requests)
+    assert {each.trials[0].name for each in campaigns} == {"trades_seed=0", "fatbn_seed=0"}
 
 
 def searched(request, stored=None, waves=99):

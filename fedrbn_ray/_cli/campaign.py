@@ -95,7 +95,7 @@ class Campaign:
         points, space = self._search.points, self._request.space
         if space and space.builtin:  # It must work with any data. In the user's, all is wanted.
             points, self._left_out = without_too_large(points)
-        trials = self._planner.plan(points)
+        trials = self._planner.plan(points, [each.method for each in self._request.corners])
         return [replace(trial, extendable=False) for trial in trials] if self._asha else trials
 
     def _waves(self, folder: RunFolder) -> Iterator[list[Trial]]:

@@ -58,9 +58,9 @@ class Planner:
         self._trials: dict[Hashable, Trial] = {}
         self._keys: dict[str, list[Hashable]] = {}  # By point.
 
-    def plan(self, points: Sequence[Settings]) -> list[Trial]:
+    def plan(self, points: Sequence[Settings], undrawn: Sequence[str] = ()) -> list[Trial]:
         """The trials of these points and of all earlier ones."""
-        for point, settings in zip(points, with_own_settings(points), strict=True):
+        for point, settings in zip(points, with_own_settings(points, undrawn), strict=True):
             if repr(point) not in self._keys:
                 self._keys[repr(point)] = [
                     *map(self._add, _with_each_domain(settings, self._domains))

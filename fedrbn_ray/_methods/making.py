@@ -70,10 +70,11 @@ def _checked(key: str, own: _Own, given: Any) -> Any:
         raise InputError(f"{key} is {given!r}, but {problem}") from None
 
 
-def with_own_settings(points: Sequence[Settings]) -> list[Settings]:
-    """Each point with all of its method's own settings, checked, and with no other method's."""
+def with_own_settings(points: Sequence[Settings], undrawn: Sequence[str] = ()) -> list[Settings]:
+    """Each point with all of its method's own settings, checked, and with no other method's.
+    A setting may also be one of the `undrawn` methods', which a search has yet to reach."""
     by_method = {}
-    for name in dict.fromkeys(settings.method for settings in points):
+    for name in dict.fromkeys([*(settings.method for settings in points), *undrawn]):
         with _plugins.blaming(f"cannot read the settings of {name}"):
             by_method[name] = _own_settings(name)
     known = list(dict.fromkeys(key for own in by_method.values() for key in own))
@@ -99,10 +100,15 @@ def with_own_settings(points: Sequence[Settings]) -> list[Settings]:
 def make_method(settings: Settings) -> Method:
     kind = method_class(settings.method)
     method = kind.__new__(kind)
-    for key, own in _own_settings(settings.method).items():
-        setattr(method, own.attribute, settings.own.get(key, own.default))
+    own = _own_settings(settings.method).items()
+    values = {each.attribute: settings.own.get(key, each.default) for key, each in own}
+    vars(method).update(values)
     method.settings = cast(Settings, _Readable(settings, kind.reads))
     kind.__init__(method)
+    for name in (name for name, value in values.items() if getattr(method, name) != value):
+        raise InputError(
+            f"{settings.method}: its __init__ overwrites the setting {name}, as @dataclass's does"
+        )
     for name in set(kind.reads) - set(_NAMES):
         raise InputError(f"{settings.method}: reads has an {unknown('setting', name, _NAMES)}")
     if method.propagates and not (method.local_bn and method.dual_bn):
