@@ -48,9 +48,9 @@ def require(package: str, what: str, extra: str) -> None:
         raise InputError(f"{what} needs {package}: pip install 'fedrbn-ray[{extra}]'")
 
 
-def unknown(kind: str, name: str, choices: Iterable[str]) -> str:
-    """The message for a name that is none of `choices`."""
+def unknown(kind: str, name: str, choices: Iterable[str], advice: str | None = None) -> str:
+    """The message for a name that is none of `choices`. `advice` stands for too long a list."""
     choices = list(choices)
     close = get_close_matches(name.lower(), choices, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
-    return f"unknown {kind} {name!r}{hint}; choose from {', '.join(choices)}"
+    return f"unknown {kind} {name!r}{hint}; {advice or 'choose from ' + ', '.join(choices)}"

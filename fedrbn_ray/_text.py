@@ -1,6 +1,7 @@
 """Users' names for domains, classes and runs, kept as text wherever they are shown."""
 
 import re
+from collections.abc import Sequence
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _NUMBER = re.compile(r"-[\d.]+(e[+-]?\d+)?")
@@ -14,6 +15,11 @@ def decoded(text: str) -> str:
 def printable(text: str) -> str:
     """On one line, and without a terminal's control codes."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", decoded(text))
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + f" and {more} more" * (more > 0)
 
 
 def to_cell(value: object) -> object:

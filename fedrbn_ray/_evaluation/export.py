@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from fedrbn_ray._errors import InputError
 from fedrbn_ray._evaluation.stored_model import StoredModel, load_model
-from fedrbn_ray._evaluation.stored_run import StoredRun, listed
+from fedrbn_ray._evaluation.stored_run import StoredRun
 from fedrbn_ray._federation.model_facts import model_notes
 from fedrbn_ray._files import write_output
 from fedrbn_ray._models.dual_bn import bn_layers
 from fedrbn_ray._plugins import blaming
 from fedrbn_ray._settings.attacks import Choice
 from fedrbn_ray._storage.store import Folder
-from fedrbn_ray._text import printable
+from fedrbn_ray._text import listed, printable
 
 _LOADERS = {
     ".pt": "torch.load({!r}, weights_only=False)",
@@ -50,7 +50,7 @@ def export_user(run: StoredRun, user: int, choice: Choice, out: Path | None) -> 
     try:
         content = _saved(suffix, network, images, model, user)
     except InputError as error:
-        if out or suffix == ".pt2":
+        if out:
             raise InputError(f"{error}{'; try a .pt2 file' * (suffix == '.pt')}") from None
         content = _saved(suffix := ".pt2", network, images, model, user)
     if not out:

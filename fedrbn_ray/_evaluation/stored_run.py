@@ -1,6 +1,5 @@
 """A run as `evaluate` and `export` find it, in a folder or a bucket. Imports no torch."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,7 @@ from fedrbn_ray._reports.run_folder import RESULTS, USERS
 from fedrbn_ray._settings.layers import Layer, validate
 from fedrbn_ray._settings.schema import BUILTIN, Settings
 from fedrbn_ray._storage.store import open_store
-
-_NAMES_SHOWN = 12
+from fedrbn_ray._text import listed
 
 
 class StoredRun:
@@ -56,8 +54,8 @@ class StoredRun:
         names = list(dict.fromkeys(named.split(","))) if named else done
         for name in names:
             if name not in self.trials:
-                problem = unknown("trial", name, self.trials).partition("; choose")[0]
-                raise InputError(f"{problem}; the run has {listed(list(self.trials))}")
+                advice = f"the run has {listed(list(self.trials))}"
+                raise InputError(unknown("trial", name, self.trials, advice))
             if name not in done:
                 raise InputError(f"the trial {name} has not finished, so it has no tested model")
         if not names:
@@ -83,8 +81,3 @@ class StoredRun:
                 f"{data} is not the data that the run had: its images, labels or domains differ"
             )
         return dataset
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)

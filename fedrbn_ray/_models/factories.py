@@ -35,11 +35,11 @@ def _torchvision(model: str, num_classes: int, image_size: int) -> nn.Module:
 
     name, names = model.lower().replace("-", "_"), models.list_models(module=models)
     if name not in names:
-        problem = unknown("model", model, [*MODELS, *names]).partition("; choose")[0]
-        raise InputError(
-            f"{problem}; choose from {', '.join(MODELS)} and torchvision's classifiers, such as "
+        advice = (
+            f"choose from {', '.join(MODELS)} and torchvision's classifiers, such as "
             "resnet18, or give module:factory"
         )
+        raise InputError(unknown("model", model, [*MODELS, *names], advice))
     options: dict[str, int] = {"image_size": image_size} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):  # Their extra heads would return several logits.
         options = {"aux_logits": False, "init_weights": True}

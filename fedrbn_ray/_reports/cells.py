@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 
 from fedrbn_ray._reports.reading import Run, read_run
+from fedrbn_ray._text import listed
 
 # Scores that differ in one of these answer different questions, and share no figure.
 STUDY = ("data", "threat_model", "epsilon", "attack_steps")
 AT_SETTING = ("at_ratio", "at_domains")
 
+_some = partial(listed, most=6)
 _Item = TypeVar("_Item")
 
 
@@ -159,11 +161,6 @@ def _data_names(runs: Sequence[Run]) -> list[str]:
             fingerprint, f"{name} ({fingerprint[:8]})" if name in names.values() else name
         )
     return [names[run.manifest["data"]["fingerprint"]] for run in runs]
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-    return ", ".join(names[:6]) + more
 
 
 def _remarks(runs: Sequence[Run], cells: Sequence[Cell]) -> list[str]:

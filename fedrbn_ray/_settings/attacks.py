@@ -61,7 +61,11 @@ class Evaluation(Choice):
         "run", "the data, if it has moved (default: the run's)", default=None
     )
     attack: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], _SEVERAL] = setting(
-        "attack", f"{', '.join(ATTACKS)}, or several joined by commas", default="pgd", min_length=1
+        "attack",
+        f"{', '.join(ATTACKS)}, or several joined by commas",
+        default="pgd",
+        validate_default=True,
+        min_length=1,
     )
     epsilon: Annotated[tuple[Annotated[Real, Field(gt=0)], ...], _SEVERAL] | None = setting(
         "attack",
@@ -89,11 +93,6 @@ class Evaluation(Choice):
         default=256,
         ge=0,
     )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _pgd_unless_given(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"attack": "pgd"} | values
 
     @model_validator(mode="after")
     def _nothing_is_idle(self) -> Self:

@@ -1,6 +1,5 @@
 """Layering: a flag beats the settings file, which beats the space, which beats the preset."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ class Request:
             if space
             else [{}]
         )
-        self.space = space and replace(space, points=self.grid)
+        self.space = space
         self.searching = space.searching if space else Searching()
         size = seeds * sum(self.searching.samples if random_axes(p) else 1 for p in self.grid)
         if size > MAX_TRIALS:
