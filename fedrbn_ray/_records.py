@@ -1,5 +1,6 @@
 """What the runtime tells the reports. Plain data, so that reports need neither torch nor Ray."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -85,6 +86,15 @@ class RoundReport:
         losses = {f"{name}_loss": loss for name, loss in self.losses.items()}
         val = {"val_ra": self.val.ra, "val_sa": self.val.sa} if self.val else {}
         return {name: round(seconds, 4) for name, seconds in times.items()} | losses | val
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, str]) -> "RoundReport":
+        losses = {
+            k.removesuffix("_loss"): float(v) for k, v in row.items() if k.endswith("_loss") and v
+        }
+        val = Score(float(row["val_ra"]), float(row["val_sa"])) if row["val_ra"] else None
+        train_seconds, epoch_seconds = float(row["train_seconds"]), float(row["epoch_seconds"])
+        return cls(int(row["round"]), train_seconds, losses, val, epoch_seconds)
 
 
 class UserReport(NamedTuple):

@@ -28,6 +28,7 @@ class Resources(TypedDict, total=False):
 
 class Options(Resources, total=False):
     preset: str
+    reuse: PathLike | Sequence[PathLike]
     track: str
 
     method: str | type[Method]

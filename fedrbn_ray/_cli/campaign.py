@@ -6,13 +6,18 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
+from rich.console import Console
+
 from fedrbn_ray import _plugins
 from fedrbn_ray._cli.ray_session import RaySession
+from fedrbn_ray._cli.reuse import Conditions, Source, Twin, find_twins, take_over
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._data.listing import Listing
+from fedrbn_ray._errors import InputError
 from fedrbn_ray._federation.trials import Planner, without_too_large
-from fedrbn_ray._records import LeftOut, Trial
+from fedrbn_ray._records import LeftOut, Observer, Trial
 from fedrbn_ray._reports.formats import print_table
+from fedrbn_ray._reports.labels import macs_text
 from fedrbn_ray._reports.progress import Progress
 from fedrbn_ray._reports.run_folder import LOG, RunFolder
 from fedrbn_ray._reports.summary import trial_table
@@ -24,11 +29,25 @@ from fedrbn_ray._terminal import make_console
 from fedrbn_ray._text import printable
 
 
+def _reuse(twin: Twin, trial: Trial, folder: RunFolder, board: Observer, console: Console) -> None:
+    try:
+        reports = take_over(twin, trial, folder)
+    except InputError as error:
+        console.print(printable(f"Not reused, and so trained: {twin}: {error}"))
+        return
+    folder.on_notice(trial, f"reused the training of {twin}")
+    for report in reports:
+        board.on_round(trial, report)
+
+
 class Campaign:
     def __init__(self, request: Request, search: Search, listing: Listing) -> None:
         self._request, self._search, self.listing = request, search, listing
         self._asha = request.searching.early_stopping == "asha"
         self._left_out: list[LeftOut] = []
+        self._sources = [Source(run) for run in dict.fromkeys(request.launch.reuse or ())]
+        if self._sources and self._asha:
+            raise InputError("--reuse cannot go with ASHA, which would not judge a reused trial")
         data = listing.domains, len(listing.classes), listing.labels
         if search.named:  # Now, since a bad end of an axis might be drawn only hours later.
             Planner(*data).plan(request.corners)
@@ -47,13 +66,22 @@ class Campaign:
             "preset": self._request.launch.preset,
             "left_out": [each._asdict() for each in self._left_out],
             "search": self._search.record(),
-            "code": {name: plugin.digest for name, plugin in self._plugins.items()},
+            "code": self._code,
         }
+
+    @property
+    def _code(self) -> dict[str, str]:
+        return {name: plugin.digest for name, plugin in self._plugins.items()}
 
     def print_dry_run(self, plan: Plan) -> None:
         console = make_console()
         console.print(self._summary(self.trials, plan))
         print_table(console, trial_table(self.trials))
+        if twins := self._twins(console, self.trials, plan, fingerprint=None):
+            left = sum(trial.work for trial in self.trials if trial.name not in twins)
+            console.print(
+                f"If the pixels are the same, that leaves {macs_text(left)} MACs to train."
+            )
         if missing := self.listing.missing():
             console.print(f"A real run would stop: {missing}")
 
@@ -85,11 +113,24 @@ class Campaign:
                 if asha:
                     asha.add(self.trials, folder.validations)
                 plan = make_plan(session.launch, session.nodes, trials)
+                twins = self._twins(terminal, trials, plan, fingerprint)
+                for trial in (trial for trial in trials if trial.name in twins):
+                    _reuse(twins[trial.name], trial, folder, board, terminal)
                 context = SweepContext(
                     plan, images, fingerprint, store, folder.trial_folders, self._plugins
                 )
                 with Progress(terminal, trials, plan.concurrent_trials) as progress:
                     run_trials(trials, context, [folder, board, progress], asha, callbacks)
+
+    def _twins(
+        self, console: Console, trials: Sequence[Trial], plan: Plan, fingerprint: str | None
+    ) -> dict[str, Twin]:
+        device = "cuda" if plan.gpus_per_actor else "cpu"
+        conditions = Conditions(self.listing, fingerprint, self._code, device)
+        twins, lines = find_twins(self._sources, trials, self._planner, conditions)
+        for line in lines:
+            console.print(printable(line))
+        return twins
 
     def _plan(self) -> list[Trial]:
         points, space = self._search.points, self._request.space

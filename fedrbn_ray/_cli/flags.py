@@ -53,7 +53,7 @@ def make_parser(command: str, description: str | None) -> argparse.ArgumentParse
     parser.add_argument(
         "--resume", action="store_true", help="continue or extend the run in --out, if it has one"
     )
-    add_flags(parser, Launch.model_fields | Settings.model_fields)
+    add_flags(parser, Launch.model_fields | Settings.model_fields, lists=["reuse"])
     return parser
 
 

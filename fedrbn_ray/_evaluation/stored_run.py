@@ -1,4 +1,4 @@
-"""A run as `evaluate` and `export` find it, in a folder or a bucket. Imports no torch."""
+"""A run as later commands find it, in a folder or a bucket. Imports no torch."""
 
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from fedrbn_ray._text import listed
 
 class StoredRun:
     def __init__(self, where: str) -> None:
-        self.store = open_store(where)
+        self.store = open_store(where, "the run")
         self.manifest = parse_manifest(self.read(MANIFEST), self.store)
         self.trials: dict[str, Any] = self.manifest["trials"]
         self.classes: list[str] = self.manifest["data"]["classes"]

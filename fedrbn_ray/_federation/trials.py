@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedrbn_ray._data.dataset import Domain
 from fedrbn_ray._data.users import Rows, User, at_domain_names, make_users
@@ -28,6 +28,14 @@ _MAKE_USERS = (
     *("label_skew", "label_concentration", "classes_per_user"),
     *("val_ratio", "pool_images", "max_train", "max_val", "max_test"),
 )
+
+
+class _Identity(NamedTuple):
+    key: Hashable  # Equal for settings that must train the same model.
+    method: Method
+    users: list[User]
+    point: Point
+    effective: dict[str, Any]
 
 
 def without_too_large(points: Sequence[Settings]) -> tuple[list[Settings], list[LeftOut]]:
@@ -73,7 +81,12 @@ class Planner:
     def answering(self, points: Sequence[Settings]) -> list[Trial]:
         return [self._trials[key] for point in points for key in self._keys.get(repr(point), ())]
 
-    def _add(self, settings: Settings) -> Hashable:
+    def twin(self, settings: Settings) -> Trial | None:
+        """The planned trial that trains the same model as these settings would."""
+        (complete,) = with_own_settings([settings])
+        return self._trials.get(self._identify(complete).key)
+
+    def _identify(self, settings: Settings) -> _Identity:
         with blaming(f"cannot make the method {settings.method}"):
             method = make_method(settings)
         users = make_users(self._domains, settings, self._labels)
@@ -86,7 +99,12 @@ class Planner:
             effective["at_domains"] = None
 
         key = (_digest(users), *(v for name, v in effective.items() if name not in _MAKE_USERS))
+        return _Identity(key, method, users, point, effective)
+
+    def _add(self, settings: Settings) -> Hashable:
+        key, method, users, point, effective = self._identify(settings)
         if not (trial := self._trials.get(key)):
+            at_users = sum(user.at for user in users)
             cost, weight_bytes = self._costs(method, settings, users)
             extendable = settings.lr_schedule == "constant" and "rounds" not in method.reads
             trial = Trial(

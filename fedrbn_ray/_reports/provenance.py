@@ -2,18 +2,23 @@
 
 import platform
 import sys
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fedrbn_ray._data.dataset import Dataset
+from fedrbn_ray._data.dataset import Dataset, Domain
 from fedrbn_ray._data.listing import Listing
 
 _PACKAGES = (
     *("fedrbn-ray", "torch", "torchvision", "ray", "numpy"),
     *("pillow", "matplotlib", "mlxtend", "scikit-learn"),  # These shape the images.
 )
+
+
+def domain_sizes(domains: Sequence[Domain]) -> dict[str, dict[str, int]]:
+    return {d.name: {"pool": len(d.pool), "test": len(d.test)} for d in domains}
 
 
 def provenance(listing: Listing, dataset: Dataset, hardware: dict[str, Any]) -> dict[str, Any]:
@@ -27,9 +32,7 @@ def provenance(listing: Listing, dataset: Dataset, hardware: dict[str, Any]) -> 
             "layout": listing.layout,
             "notes": list(listing.notes),
             "classes": list(listing.classes),
-            "domains": {
-                d.name: {"pool": len(d.pool), "test": len(d.test)} for d in dataset.domains
-            },
+            "domains": domain_sizes(dataset.domains),
         },
         "hardware": {"platform": platform.platform(), **hardware},
     }

@@ -143,7 +143,7 @@ def load_evaluations(folder: str | os.PathLike[str]) -> pd.DataFrame:
 def _opened(folder: str | os.PathLike[str], *tables: str) -> Iterator[Run]:
     """Of a bucket, a copy of the `tables` alone."""
     try:
-        if isinstance(store := open_store(os.fspath(folder)), Folder):
+        if isinstance(store := open_store(os.fspath(folder), "the run"), Folder):
             yield read_run(expanded(folder))
             return
         if MANIFEST not in store.names():

@@ -217,14 +217,19 @@ class RunFolder:
         self._write_manifest()
 
     def on_round(self, trial: Trial, report: RoundReport) -> None:
-        if report.round <= self._last_round.get(trial.name, 0):  # It fell back to a checkpoint.
-            rows = self.files.read_rows(ROUNDS, self._trials)
-            kept = (r for r in rows if r["trial"] != trial.name or int(r["round"]) < report.round)
+        self.on_rounds(trial, [report])
+
+    def on_rounds(self, trial: Trial, reports: Sequence[RoundReport]) -> None:
+        first = reports[0].round
+        if first <= self._last_round.get(trial.name, 0):  # It fell back to a checkpoint.
+            old = self.files.read_rows(ROUNDS, self._trials)
+            kept = (r for r in old if r["trial"] != trial.name or int(r["round"]) < first)
             self.files.write_rows(ROUNDS, kept)
-        self._last_round[trial.name] = report.round
-        row = _key(trial) | {"round": report.round} | report.metrics()
-        self.files.append_rows(ROUNDS, [row])
-        self._note_validation(row)
+        self._last_round[trial.name] = reports[-1].round
+        rows = [_key(trial) | {"round": report.round} | report.metrics() for report in reports]
+        self.files.append_rows(ROUNDS, rows)
+        for row in rows:
+            self._note_validation(row)
 
     def _note_validation(self, row: Row) -> None:
         if row.get("val_ra", "") != "":

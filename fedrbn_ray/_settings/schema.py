@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from fedrbn_ray._settings.catalogue import METHODS, MODELS
 from fedrbn_ray._settings.presets import PRESETS
@@ -176,6 +176,13 @@ class Searching(Schema):
     early_stopping: Annotated[str, one_of("early stopping", ("none", "asha"))] = "none"
 
 
+def _runs(given: Any) -> Any:
+    runs = given.split(",") if isinstance(given, str) else given
+    if not (isinstance(runs, list | tuple) and all(isinstance(run, str) and run for run in runs)):
+        raise ValueError("must be the folders or s3:// URIs of runs, with commas between")
+    return runs
+
+
 class Launch(Schema):
     """Where and how a command runs. None of it belongs to a trial, so none of it can be swept."""
 
@@ -187,6 +194,11 @@ class Launch(Schema):
         "folder or s3:// URI for the results (default: a new one in runs/)",
         default=None,
         min_length=1,
+    )
+    reuse: Annotated[tuple[str, ...], BeforeValidator(_runs)] | None = setting(
+        "run",
+        "runs, with commas between, whose finished trials need no training again",
+        default=None,
     )
     track: Annotated[str, one_of("tracker", ("none", "wandb", "mlflow", "wandb,mlflow"))] = setting(
         "run", "also log to wandb, mlflow or wandb,mlflow", default="none"

@@ -129,18 +129,18 @@ class Bucket(Store):
             filesystem.delete_file(path)
 
 
-def open_store(out: str) -> Store:
+def open_store(out: str, what: str = "--out") -> Store:
     if "://" not in out:
         return Folder(expanded(out).absolute())
     if not out.startswith("s3://"):
-        raise InputError(f"--out is {out!r}, but must be a folder or an s3:// URI")
+        raise InputError(f"{what} is {out!r}, but must be a folder or an s3:// URI")
     if "@" in out:
         raise InputError(
-            "--out holds credentials, which the manifest would record; "
+            f"{what} holds credentials, which the manifest would record; "
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead"
         )
     try:
         _connect(out)
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot use --out {out}: {error}") from None
+        raise InputError(f"cannot use {what} {out}: {error}") from None
     return Bucket(out)
