@@ -1,11 +1,12 @@
-"""TRADES, MART, SFAT and CalFAT against values worked out from their formulas."""
+"""The methods beyond the paper's, against values worked out from their formulas."""
 
 from math import log
 
 import pytest
 import torch
-from support import make_settings, make_step, run_rounds, toy_server
+from support import flat, make_settings, make_step, run_rounds, same, toy_data, toy_server
 
+from fedrbn_ray._attacks.pgd import PGD
 from fedrbn_ray._federation.client import Client
 from fedrbn_ray._methods.base import UserInfo
 from fedrbn_ray._methods.making import make_method
@@ -98,6 +99,34 @@ def test_sfat_ranks_by_the_last_round_in_which_a_user_trained():
 
     run_rounds(toy_server(method="sfat", clients=Spy, users_per_round=3), 8)
     assert rounds[0] is None and {0, 2} <= set(rounds)
+
+
+def test_fatbn_fgsm_moves_the_first_half_by_one_step():
+    class Linear(Identity):
+        def __call__(self, x, bn, mode="train"):
+            self.trained_on = x
+            return x
+
+        def fixed(self, bn):
+            return lambda x: attacked.append(len(x)) or x
+
+    attacked = []
+    x, y = torch.full((5, 3), 0.5, dtype=torch.float64), torch.tensor([0, 2, 1, 0, 0])
+    step = make_step(Linear(), x, y, PGD(0.1, 7, torch.Generator().manual_seed(0)), at=False)
+    loss = make_method(make_settings(method="fatbn-fgsm")).st_loss(step)
+    # The loss rises as the true class's logit falls, and as any other rises.
+    start = 0.1 * torch.empty_like(x[:3]).uniform_(-1, 1, generator=torch.manual_seed(0))
+    moved = (start + 0.125 * (1 - 2 * torch.eye(3)[y[:3]])).clamp(-0.1, 0.1)
+    assert attacked == [3]
+    expected = torch.cat([0.5 + moved, x[3:]])
+    torch.testing.assert_close(step.f.trained_on, expected)
+    assert float(loss) == pytest.approx(-expected.log_softmax(1)[range(5), y].mean().item())
+
+
+@pytest.mark.parametrize(("at", "is_fatbn"), [(range(4), True), ((0, 2), False)])
+def test_fatbn_fgsm_changes_only_the_st_users(at, is_fatbn):
+    servers = (toy_server(toy_data(at=at), method=name) for name in ("fatbn", "fatbn-fgsm"))
+    assert same(*(flat(run_rounds(server, 2)) for server in servers)) == is_fatbn
 
 
 def test_calfat_sees_its_own_users_classes(monkeypatch):

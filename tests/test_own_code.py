@@ -58,6 +58,7 @@ def test_an_empty_subclass_is_its_parent(own, ours):
         ({"method": "trades"}, (3, 3), (21, 25)),
         ({"method": "mart"}, (3, 3), (20, 24)),
         ({"method": "calfat"}, (3, 3), (18, 25)),
+        ({"method": "fatbn-fgsm"}, (4, 4.5), (20, 24)),
     ],
 )
 def test_passes_are_counted_as_the_formulas_have_them(values, st, at):

@@ -17,6 +17,7 @@ _METHODS = {
     "mart": "MART",
     "sfat": "SFAT",
     "calfat": "CalFAT",
+    "fatbn-fgsm": "FATBN+FGSM",
 }
 _ATTACKS = {
     "fgsm": "FGSM",

@@ -13,6 +13,7 @@ METHODS = PAPER_METHODS | {
     "mart": "fedrbn_ray._methods.mart:MART",
     "sfat": "fedrbn_ray._methods.sfat:SFAT",
     "calfat": "fedrbn_ray._methods.calfat:CalFAT",
+    "fatbn-fgsm": "fedrbn_ray._methods.fatbn_fgsm:FATBNFGSM",
 }
 
 MODELS = {
