@@ -15,6 +15,7 @@ from fedrbn_ray._cli.experiment import run_experiment
 from fedrbn_ray._cli.reuse import Conditions, Source, find_twins, take_over
 from fedrbn_ray._data.loading import list_data
 from fedrbn_ray._errors import InputError
+from fedrbn_ray._federation.checkpoint_file import read_checkpoint, write_checkpoint
 from fedrbn_ray._federation.trials import Planner
 from fedrbn_ray._reports.run_folder import RunFolder
 from fedrbn_ray._settings.resolve import Request
@@ -23,6 +24,7 @@ from fedrbn_ray._settings.spaces import parse_space
 FLAGS = {
     flag[2:].replace("-", "_"): value for flag, value in zip(TINY[::2], TINY[1::2], strict=True)
 }
+SPACE = "grids: [{lambda: [0.5, 1]}, {method: trades}]"
 FIRST = "fedrbn_lambda=0.5_seed=0"
 
 
@@ -34,8 +36,7 @@ def tune(folder, name, space, data, *flags):
 
 @pytest.fixture(scope="module")
 def earlier(digits_template, tmp_path_factory):
-    space = "grids: [{lambda: [0.5, 1]}, {method: trades}]"
-    return tune(tmp_path_factory.mktemp("reuse"), "earlier", space, digits_template)[0]
+    return tune(tmp_path_factory.mktemp("reuse"), "earlier", SPACE, digits_template)[0]
 
 
 @pytest.fixture
@@ -51,7 +52,8 @@ def test_a_reused_trial_gives_what_training_it_would(copy, digits, tmp_path):
     check_against_one_process(out)
     assert f"Reuse:  3 trial(s) of {copy}\n" in printed
     assert "Not reused, and so trained: fedrbn_lambda=1_seed=0 of" in printed
-    assert f"reused the training of {FIRST} of {copy}" in manifest(out)["trials"][FIRST]["notices"]
+    notice = manifest(out)["trials"][FIRST]["notices"][0]
+    assert notice.startswith(f"reused {FIRST} of {copy}, which trained with fedrbn-ray ")
     assert table(out, "results")["notes"].isna().all()
 
     before, after = (table(run, "rounds").set_index(["trial", "round"]) for run in (copy, out))
@@ -67,7 +69,7 @@ def twins(runs, data, flags=None, **changes):
     planner = Planner(listing.domains, len(listing.classes), listing.labels)
     (trial,) = planner.plan([make_settings(**FLAGS | {"data": str(data)} | (flags or {}))])
     fingerprint = manifest(runs[0])["data"]["fingerprint"]
-    conditions = replace(Conditions(listing, fingerprint, {}, "cpu"), **changes)
+    conditions = replace(Conditions(listing, fingerprint, "cpu"), **changes)
     found, lines = find_twins([Source(str(run)) for run in runs], [trial], planner, conditions)
     return found.get(trial.name), trial, lines
 
@@ -88,7 +90,8 @@ def test_a_setting_that_matters_keeps_trials_apart(earlier, digits_template, fla
 def test_an_idle_setting_does_not_and_the_first_run_wins(earlier, copy, digits_template):
     twin, _, lines = twins([copy, earlier], digits_template, {"prox_mu": 1, "test_bn": "clean"})
     assert str(twin) == f"{FIRST} of {copy}"
-    assert lines == [f"Reuse:  1 trial(s) of {copy}", f"Reuse:  0 trial(s) of {earlier}"]
+    assert lines[0] == f"Reuse:  1 trial(s) of {copy}"
+    assert lines[1].startswith(f"Reuse:  0 trial(s) of {earlier} (passed over for other settings")
 
 
 def edit(run, **changes):
@@ -106,18 +109,47 @@ def edit(run, **changes):
         ({}, {"device": "cuda"}, "another kind of device"),
         ({"packages": {"fedrbn-ray": "0.2.0"}}, {}, "another release of fedrbn-ray"),
         ({"packages": {"torch": "1.0"}}, {}, "another release of torch"),
-        ({"code": {"own:Net": "old"}}, {"code": {"own:Net": "new"}}, "other code"),
     ],
 )
 def test_other_conditions_are_named(copy, digits_template, stored, now, why):
     edit(copy, **stored)
     twin, _, (line,) = twins([copy], digits_template, **now)
-    assert twin is None and line.endswith(f"0 trial(s) of {copy}; none that had {why}")
+    assert twin is None and line.endswith(f"0 trial(s) of {copy} (passed over for {why})")
 
 
 def test_an_unfinished_trial_is_no_twin(copy, digits_template):
     edit(copy, status="unfinished")
     assert twins([copy], digits_template)[0] is None
+
+
+@pytest.mark.parametrize(
+    "own", [{"method": "own_code:Tunable"}, {"model": "own_code:masked", "image_size": 16}]
+)
+def test_own_code_is_never_reused(copy, digits_template, own):
+    edit(copy, settings=own)
+    twin, _, (line,) = twins([copy], digits_template, own)
+    assert twin is None and "a method or model of your own" in line
+
+
+def by_another_release(folder):
+    (path,) = folder.glob("checkpoints/*")
+    standing, about = read_checkpoint(path.read_bytes())
+    write_checkpoint(path, standing, about | {"trained_with": ["fedrbn-ray 0.2.0"]})
+
+
+def test_a_twin_is_judged_by_what_trained_it(copy, digits_template, tmp_path):
+    by_another_release(copy / "trials" / FIRST)
+    twin, trial, _ = twins([copy], digits_template)
+    with pytest.raises(InputError, match="another release's"):
+        take_over(twin, trial, RunFolder(tmp_path / "new", [trial], {"command": "tune"}))
+
+
+def test_a_trial_that_another_release_only_tests_says_so(copy, digits_template):
+    by_another_release(copy / "trials" / FIRST)
+    edit(copy, status="unfinished")
+    tune(copy.parent, copy.name, SPACE, digits_template, "--resume")
+    first, *others = table(copy, "results")["notes"].fillna("")
+    assert first.startswith("it trained with fedrbn-ray 0.2.0,") and others == ["", ""]
 
 
 def test_code_that_only_the_manifest_names_is_not_run(copy, digits_template, tmp_path):

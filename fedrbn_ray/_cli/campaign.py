@@ -35,7 +35,6 @@ def _reuse(twin: Twin, trial: Trial, folder: RunFolder, board: Observer, console
     except InputError as error:
         console.print(printable(f"Not reused, and so trained: {twin}: {error}"))
         return
-    folder.on_notice(trial, f"reused the training of {twin}")
     for report in reports:
         board.on_round(trial, report)
 
@@ -66,12 +65,8 @@ class Campaign:
             "preset": self._request.launch.preset,
             "left_out": [each._asdict() for each in self._left_out],
             "search": self._search.record(),
-            "code": self._code,
+            "code": {name: plugin.digest for name, plugin in self._plugins.items()},
         }
-
-    @property
-    def _code(self) -> dict[str, str]:
-        return {name: plugin.digest for name, plugin in self._plugins.items()}
 
     def print_dry_run(self, plan: Plan) -> None:
         console = make_console()
@@ -119,14 +114,14 @@ class Campaign:
                 context = SweepContext(
                     plan, images, fingerprint, store, folder.trial_folders, self._plugins
                 )
-                with Progress(terminal, trials, plan.concurrent_trials) as progress:
+                with Progress(terminal, trials, plan.concurrent_trials, folder.reached) as progress:
                     run_trials(trials, context, [folder, board, progress], asha, callbacks)
 
     def _twins(
         self, console: Console, trials: Sequence[Trial], plan: Plan, fingerprint: str | None
     ) -> dict[str, Twin]:
         device = "cuda" if plan.gpus_per_actor else "cpu"
-        conditions = Conditions(self.listing, fingerprint, self._code, device)
+        conditions = Conditions(self.listing, fingerprint, device)
         twins, lines = find_twins(self._sources, trials, self._planner, conditions)
         for line in lines:
             console.print(printable(line))

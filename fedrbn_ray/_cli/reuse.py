@@ -1,4 +1,5 @@
-"""`--reuse`: giving a trial the last checkpoint of its twin in another run, so it only tests."""
+"""`--reuse`: a trial takes the last checkpoint of its twin, which is a finished trial of another
+run that trained the same model, and is then only tested."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 from fedrbn_ray._data.listing import Listing
 from fedrbn_ray._errors import InputError, StorageError
 from fedrbn_ray._evaluation.stored_run import StoredRun
-from fedrbn_ray._federation.checkpoints import Checkpoints
+from fedrbn_ray._federation.checkpoints import Checkpoints, release
 from fedrbn_ray._federation.trials import Planner
+from fedrbn_ray._plugins import is_reference
 from fedrbn_ray._records import RoundReport, Trial
 from fedrbn_ray._reports.provenance import domain_sizes
 from fedrbn_ray._reports.run_files import csv_rows
@@ -41,7 +43,6 @@ class Conditions:
 
     listing: Listing
     fingerprint: str | None  # A dry run decodes no image, and has none.
-    code: Mapping[str, str]
     device: str
 
     def same_data(self, data: Mapping[str, Any]) -> bool:
@@ -53,8 +54,9 @@ class Conditions:
         for package in ("fedrbn-ray", "torch"):  # A later release may have corrected a result.
             if trial.get("packages", {}).get(package) != version(package):
                 return f"another release of {package}"
-        if any(self.code.get(name) != digest for name, digest in trial.get("code", {}).items()):
-            return "other code"
+        # Its digest misses the files that it reads, and the values inside its objects.
+        if any(is_reference(trial["settings"][name]) for name in ("method", "model")):
+            return "a method or model of your own"
         if {actor["device"] for actor in trial.get("actors", [])} != {self.device}:
             return "another kind of device"
         return None
@@ -77,13 +79,15 @@ def find_twins(
             settings = run.settings(name).model_copy(update={"data": trials[0].settings.data})
             if (trial := planner.twin(settings)) and trial.name in wanted:
                 twins.setdefault(trial.name, Twin(run, name))
-        why = f"; none that had {' or '.join(sorted(refused))}" * bool(refused)
+        if len(twins) == before and not refused:
+            refused.add("other settings, or no trial that is still needed")
+        why = f" (passed over for {' or '.join(sorted(refused))})" * bool(refused)
         lines.append(f"Reuse:  {len(twins) - before} trial(s) of {run.store}{why}")
     return twins, lines
 
 
 def _candidates(run: Source, trials: Sequence[Trial]) -> Iterator[str]:
-    """Only code that this command names is ever loaded, and never what a manifest names."""
+    """Those that are worth dividing the data among users for."""
 
     def outline(settings: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(settings.get(name) for name in ("method", "model", "seed", "rounds"))
@@ -108,6 +112,9 @@ def take_over(twin: Twin, trial: Trial, folder: RunFolder) -> list[RoundReport]:
         raise InputError(f"its {ROUNDS} is damaged") from None
     if not (standing and standing.last.round == last):
         raise InputError("its last checkpoint is gone or damaged")
+    # The manifest names what finished it, and a resume may have changed that.
+    if not all(each.startswith(release()) for each in theirs.trained_with):
+        raise InputError("some of its rounds are another release's")
     if [report.round for report in reports] != list(range(1, last + 1)):
         raise InputError(f"its {ROUNDS} lacks some rounds")
 
@@ -116,4 +123,6 @@ def take_over(twin: Twin, trial: Trial, folder: RunFolder) -> list[RoundReport]:
     ours = Checkpoints(*place, trial.settings, fingerprint)
     ours.trained_with = theirs.trained_with
     ours.save(standing, final=True)
+    how = " and ".join(sorted(theirs.trained_with))
+    folder.on_notice(trial, f"reused {twin}, which trained with {how}")
     return reports

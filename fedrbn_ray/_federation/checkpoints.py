@@ -3,7 +3,10 @@
 import re
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
+
+import torch
 
 from fedrbn_ray._errors import StorageError
 from fedrbn_ray._federation.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
@@ -15,6 +18,11 @@ from fedrbn_ray._storage.store import Store
 
 _NAME = re.compile(r"round-(\d+)\.safetensors")
 _WORK_PER_SAVE = 20  # So saving takes a twentieth of the time at most.
+
+
+def release() -> str:
+    """How each entry of `trained_with` starts."""
+    return f"fedrbn-ray {version('fedrbn-ray')} and torch {torch.__version__} on "
 
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """One progress display on a terminal, and plain lines anywhere else."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from rich.console import Console, Group
@@ -23,10 +23,13 @@ def _clock(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(self, console: Console, trials: Sequence[Trial], at_once: int) -> None:
+    def __init__(
+        self, console: Console, trials: Sequence[Trial], at_once: int, reached: Mapping[str, int]
+    ) -> None:
         self._console = console
         self._trials = trials
         self._at_once = at_once
+        self._reached = reached  # Before this command, or in a run that it reuses.
         self._rounds: dict[str, int] = {}
         self._ended: set[str] = set()
         self._started = time.monotonic()
@@ -55,7 +58,7 @@ class Progress:
     def on_start(self, trial: Trial) -> None:
         first = not self._rounds
         self._last_report[trial.name] = time.monotonic()
-        self._rounds.setdefault(trial.name, 0)
+        self._rounds.setdefault(trial.name, self._reached.get(trial.name, 0))
         if first and not self._interactive:
             self._console.print(self._status())
 
@@ -99,7 +102,7 @@ class Progress:
         rounds = total = 0
         work_left = []
         for trial in self._trials:
-            done = self._rounds.get(trial.name, 0)
+            done = self._rounds.get(trial.name, self._reached.get(trial.name, 0))
             left = 0 if trial.name in self._ended else trial.settings.rounds - done
             rounds, total = rounds + done, total + done + left
             work_left.append(left * trial.macs)

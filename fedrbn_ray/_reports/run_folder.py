@@ -156,6 +156,11 @@ class RunFolder:
     def trial_folders(self) -> dict[str, str]:
         return {name: trial["folder"] for name, trial in self._trials.items()}
 
+    @property
+    def reached(self) -> dict[str, int]:
+        """The last round that each trial has in rounds.csv."""
+        return dict(self._last_round)
+
     def is_finished(self, trial: Trial) -> bool:
         """Or stopped early, which leaves no work either."""
         return self._trials[trial.name]["status"] in _DONE

@@ -2,7 +2,6 @@
 
 import traceback
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from typing import Any
 
 import ray
@@ -13,7 +12,7 @@ from fedrbn_ray import _plugins
 from fedrbn_ray._data.dataset import Dataset
 from fedrbn_ray._data.users import make_users
 from fedrbn_ray._errors import StorageError
-from fedrbn_ray._federation.checkpoints import Checkpoints
+from fedrbn_ray._federation.checkpoints import Checkpoints, release
 from fedrbn_ray._federation.recipe import Recipe
 from fedrbn_ray._federation.server import Server
 from fedrbn_ray._federation.training import Training
@@ -45,7 +44,7 @@ class Driver(tune.Trainable):
         keep_freed_memory()
         self._context = context
         self._notices: list[str] = []
-        self._release = f"fedrbn-ray {version('fedrbn-ray')} and torch {torch.__version__}"
+        self._release = release()
         _plugins.install(context.plugins)
         self._pool = ActorPool(context.plan, context.dataset, context.plugins, self._notices.append)
         self._dataset = ray.get(context.dataset)
@@ -82,13 +81,16 @@ class Driver(tune.Trainable):
             final = self._finish(training)
             return {"final_report": final, "placements": self._pool.placements(), "done": True}
         report = training.step()
-        plugins, names = self._context.plugins, (self._settings.method, self._settings.model)
-        code = "".join(f", {name} at {plugins[name].digest}" for name in names if name in plugins)
         self._checkpoints.trained_with |= {
-            f"{self._release} on {each.device_name} with {each.threads} thread(s){code}"
+            f"{self._release}{each.device_name} with {each.threads} thread(s){self._code}"
             for each in self._pool.placements()
         }
         return {"round_report": report}
+
+    @property
+    def _code(self) -> str:
+        plugins, names = self._context.plugins, (self._settings.method, self._settings.model)
+        return "".join(f", {name} at {plugins[name].digest}" for name in names if name in plugins)
 
     def _begin(self) -> Training:
         context, settings = self._context, self._settings
@@ -110,7 +112,10 @@ class Driver(tune.Trainable):
             path = f"{self._folder}/{name}.safetensors"
             self._context.store.write(path, weights_file(state, self._settings))
         final = training.test(self._trial["test_bns"])
-        if len(mixed := sorted(self._checkpoints.trained_with)) > 1:
+        mixed = sorted(self._checkpoints.trained_with)
+        # The manifest will name what tested it, which may have trained no round at all.
+        ours = (each.startswith(self._release) and each.endswith(self._code) for each in mixed)
+        if len(mixed) > 1 or not all(ours):
             note = f"it trained with {' and with '.join(mixed)}, so no unbroken run gives the same"
             return replace(final, notes=[*final.notes, note])
         return final
