@@ -123,7 +123,7 @@ def test_an_unfinished_trial_is_no_twin(copy, digits_template):
 
 
 @pytest.mark.parametrize(
-    "own", [{"method": "own_code:Tunable"}, {"model": "own_code:masked", "image_size": 16}]
+    "own", [{"method": "own_code:Tunable"}, {"model": "own_code:no_bn", "method": "trades"}]
 )
 def test_own_code_is_never_reused(copy, digits_template, own):
     edit(copy, settings=own)

@@ -197,7 +197,7 @@ class Launch(Schema):
     )
     reuse: Annotated[tuple[str, ...], BeforeValidator(_runs)] | None = setting(
         "run",
-        "runs, with commas between, whose finished trials need no training again",
+        "runs, joined by commas, whose finished trials are not trained again (default: none)",
         default=None,
     )
     track: Annotated[str, one_of("tracker", ("none", "wandb", "mlflow", "wandb,mlflow"))] = setting(
