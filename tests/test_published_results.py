@@ -1,0 +1,29 @@
+"""docs/results.md against the per-seed files that its tables come from."""
+
+import re
+
+import pandas as pd
+from support import ROOT
+
+PAGE = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+SPREAD = r"\d+\.\d ± \d+\.\d"
+
+
+def spreads(path):
+    """Each point's RA and SA over seeds, as a table shows them."""
+    rows = pd.read_csv(path, dtype={"test_bn": str}).fillna({"test_bn": ""})
+    for _, seeds in rows.groupby(
+        [rows["trial"].str.replace(r"_seed=\d+", "", regex=True), "test_bn"]
+    ):
+        yield tuple(f"{seeds[s].mean():.1f} ± {seeds[s].std():.1f}" for s in ("ra", "sa"))
+
+
+def test_every_ra_and_sa_in_a_table_is_in_a_file_that_its_section_links():
+    checked = 0
+    for section in PAGE.split("\n## "):
+        names = set(re.findall(r"\]\((results/[\w-]+\.csv)\)", section)) - {"results/search.csv"}
+        measured = {pair for name in names for pair in spreads(ROOT / "docs" / name)}
+        shown = re.findall(rf"\| ({SPREAD}) \| ({SPREAD}) (?=\|)", section)
+        assert set(shown) <= measured, section.partition("\n")[0]
+        checked += 2 * len(shown)
+    assert 0 < checked == len(re.findall(rf"\| {SPREAD}", PAGE))
