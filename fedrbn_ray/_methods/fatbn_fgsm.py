@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedrbn_ray._methods.base import Method, Step
+from fedrbn_ray._methods.base import Step
+from fedrbn_ray._methods.fat import FATBN
 
 
-class FATBNFGSM(Method):
-    local_bn = True
-
+class FATBNFGSM(FATBN):
     def st_loss(self, step: Step) -> Tensor:
         half = (len(step.y) + 1) // 2  # With all of the batch attacked, SA is lower.
         # From a uniform start, by 1.25·ε: the FGSM of Wong et al. 2020.
