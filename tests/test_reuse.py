@@ -8,7 +8,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 from processes import TINY, command, manifest, succeed, table
 from reference import check_against_one_process
-from support import make_settings
+from support import ROOT, make_settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fedrbn_ray._cli.experiment import run_experiment
@@ -28,10 +28,10 @@ SPACE = "grids: [{lambda: [0.5, 1]}, {method: trades}]"
 FIRST = "fedrbn_lambda=0.5_seed=0"
 
 
-def tune(folder, name, space, data, *flags):
+def tune(folder, name, space, data, *flags, **how):
     (file := folder / f"{name}.yaml").write_text(space)
     where = ["--space", file, "--data", data, "--out", folder / name]
-    return folder / name, succeed(command("tune", *where, *TINY, *flags)).stdout
+    return folder / name, succeed(command("tune", *where, *TINY, *flags), **how).stdout
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +150,26 @@ def test_a_trial_that_another_release_only_tests_says_so(copy, digits_template):
     tune(copy.parent, copy.name, SPACE, digits_template, "--resume")
     first, *others = table(copy, "results")["notes"].fillna("")
     assert first.startswith("it trained with fedrbn-ray 0.2.0,") and others == ["", ""]
+
+
+def test_a_changed_checkout_reuses_nothing_and_remarks_on_a_resume(copy, digits_template, tmp_path):
+    package = shutil.copytree(ROOT / "fedrbn_ray", tmp_path / "checkout/fedrbn_ray")
+    checkout = {"cwd": package.parent, "PYTHONPATH": str(package.parent)}
+    asked = tmp_path, "later", SPACE, digits_template, "--reuse", copy, "--dry-run"
+    (package / ".#train.py").symlink_to("an editor's lock")
+    assert "Reuse:  3 trial(s)" in tune(*asked, **checkout)[1]
+
+    with (package / "_methods/fedrbn.py").open("a") as file:
+        file.write("EDITED = True\n")
+    printed = tune(*asked, **checkout)[1]
+    assert f"0 trial(s) of {copy} (passed over for a change to fedrbn-ray's source)" in printed
+
+    edit(copy, status="unfinished")
+    printed = tune(tmp_path, copy.name, SPACE, digits_template, "--resume", **checkout)[1]
+    first, *others = table(copy, "results")["notes"].fillna("")
+    before = manifest(copy)["packages"]["fedrbn-ray-source"]
+    assert f"(source {before})" in first and others == ["", ""]
+    assert "These results come from 2 versions of the code of fedrbn-ray" in printed
 
 
 def test_code_that_only_the_manifest_names_is_not_run(copy, digits_template, tmp_path):

@@ -18,6 +18,7 @@ from fedrbn_ray._records import RoundReport, Trial
 from fedrbn_ray._reports.provenance import domain_sizes
 from fedrbn_ray._reports.run_files import csv_rows
 from fedrbn_ray._reports.run_folder import ROUNDS, RunFolder
+from fedrbn_ray._source import SOURCE, source_digest
 
 
 class Source(StoredRun):
@@ -54,6 +55,8 @@ class Conditions:
         for package in ("fedrbn-ray", "torch"):  # A later release may have corrected a result.
             if trial.get("packages", {}).get(package) != version(package):
                 return f"another release of {package}"
+        if trial["packages"].get(SOURCE) != source_digest():
+            return "a change to fedrbn-ray's source"
         # Its digest misses the files that it reads, and the values inside its objects.
         if any(is_reference(trial["settings"][name]) for name in ("method", "model")):
             return "a method or model of your own"
@@ -114,7 +117,7 @@ def take_over(twin: Twin, trial: Trial, folder: RunFolder) -> list[RoundReport]:
         raise InputError("its last checkpoint is gone or damaged")
     # The manifest names what finished it, and a resume may have changed that.
     if not all(each.startswith(release()) for each in theirs.trained_with):
-        raise InputError("some of its rounds are another release's")
+        raise InputError("some of its rounds are another release's, or of changed source")
     if [report.round for report in reports] != list(range(1, last + 1)):
         raise InputError(f"its {ROUNDS} lacks some rounds")
 

@@ -14,6 +14,7 @@ from fedrbn_ray._federation.training import Standing
 from fedrbn_ray._files import PARTIAL
 from fedrbn_ray._records import CHECKPOINTS, LATER_SETTINGS
 from fedrbn_ray._settings.schema import Settings
+from fedrbn_ray._source import source_digest
 from fedrbn_ray._storage.store import Store
 
 _NAME = re.compile(r"round-(\d+)\.safetensors")
@@ -22,7 +23,8 @@ _WORK_PER_SAVE = 20  # So saving takes a twentieth of the time at most.
 
 def release() -> str:
     """How each entry of `trained_with` starts."""
-    return f"fedrbn-ray {version('fedrbn-ray')} and torch {torch.__version__} on "
+    ours = f"fedrbn-ray {version('fedrbn-ray')} (source {source_digest()})"
+    return f"{ours} and torch {torch.__version__} on "
 
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 
 from fedrbn_ray._reports.reading import Run, read_run
+from fedrbn_ray._source import SOURCE
 from fedrbn_ray._text import listed
 
 # Scores that differ in one of these answer different questions, and share no figure.
@@ -195,7 +196,10 @@ def _mixed(cells: Sequence[Cell]) -> list[str]:
     for outcome in (outcome for cell in cells for outcome in cell.finished):
         manifest = outcome.run.manifest
         trial = manifest["trials"][outcome.trial]
-        release = (trial.get("packages") or manifest["packages"])["fedrbn-ray"]
+        packages = trial.get("packages") or manifest["packages"]
+        release = packages["fedrbn-ray"]
+        if SOURCE in packages:
+            versions[f"fedrbn-ray {release}"].add(packages[SOURCE])
         for actor in trial.get("actors", [])[:1]:
             sources.add(f"fedrbn-ray {release} on {actor['device']}")
         for name, digest in trial.get("code", {}).items():

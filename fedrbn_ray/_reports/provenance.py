@@ -10,6 +10,7 @@ from typing import Any
 
 from fedrbn_ray._data.dataset import Dataset, Domain
 from fedrbn_ray._data.listing import Listing
+from fedrbn_ray._source import SOURCE, source_digest
 
 _PACKAGES = (
     *("fedrbn-ray", "torch", "torchvision", "ray", "numpy"),
@@ -22,11 +23,12 @@ def domain_sizes(domains: Sequence[Domain]) -> dict[str, dict[str, int]]:
 
 
 def provenance(listing: Listing, dataset: Dataset, hardware: dict[str, Any]) -> dict[str, Any]:
+    versions = {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES}
     return {
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "arguments": sys.argv[1:],
         "directory": str(Path.cwd()),
-        "packages": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+        "packages": versions | {SOURCE: source_digest()},
         "data": {
             "fingerprint": dataset.fingerprint(),
             "layout": listing.layout,
