@@ -14,6 +14,7 @@ test-slow: install
 
 examples: install
 	for example in examples/*.py; do $(BIN)/python $$example || exit; done
+	$(BIN)/jupyter-execute examples/notebook.ipynb
 
 wheel:
 	PYTHON=$(PYTHON) .ci/wheel
@@ -22,6 +23,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmark: install .venv-flower/installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -1,6 +1,6 @@
 """Draw the validation scores and the training loss against the round."""
 
-from fedrbn_ray._cli.analysis import figure_script
+from fedrbn_ray.cli.analysis import figure_script
 
 if __name__ == "__main__":
     figure_script("learning", __doc__)

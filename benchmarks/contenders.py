@@ -13,10 +13,10 @@ import pandas as pd
 import torch
 
 from benchmarks.measure import measure
-from fedrbn_ray._data.loading import list_data, load_images
-from fedrbn_ray._data.users import make_users
-from fedrbn_ray._settings.resolve import resolve
-from fedrbn_ray._settings.spaces import load_space
+from fedrbn_ray.config.request import resolve
+from fedrbn_ray.config.spaces import load_space
+from fedrbn_ray.datasets.loading import list_data, load_images
+from fedrbn_ray.datasets.users import make_users
 
 # A network namespace with loopback and nothing else.
 _OFFLINE = [

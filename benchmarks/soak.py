@@ -50,7 +50,7 @@ class Sweep:
         root, found = psutil.Process(self._process.pid), []
         for process in (root, *root.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [process] * (title in " ".join(process.cmdline()))
+                found += [process] if title in " ".join(process.cmdline()) else []
         return found
 
     def kill(self, processes: list[psutil.Process]) -> None:
@@ -84,7 +84,7 @@ def _strike(sweep: Sweep, rng: random.Random) -> str:
     stale = set(sweep.half_written())
     sweep.wait_until(lambda: set(sweep.half_written()) - stale, pause=0.0002)
     sweep.kill(sorted(processes, key=lambda process: -process.pid))  # The drivers are young.
-    return victim + ", while it wrote a checkpoint" * bool(set(sweep.half_written()) - stale)
+    return victim + (", while it wrote a checkpoint" if set(sweep.half_written()) - stale else "")
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from rich.table import Table
 from benchmarks import contenders
 from benchmarks.contenders import Job, Outcome
 from benchmarks.measure import ROOT, matrix_product_rate
-from fedrbn_ray._runtime.sizing import local_node
+from fedrbn_ray.backends.sizing import local_node
 
 JOBS = {
     # The paper's Digits job on the built-in domains: 50 users of 111 images, 10 of them AT.

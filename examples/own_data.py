@@ -13,8 +13,9 @@ plain, rest = np.array_split(np.arange(len(images)), 2)
 inverted = TensorDataset(torch.tensor(1 - images[rest]), torch.tensor(labels[rest]))
 
 # A fifth of each domain becomes its test split, unless you give {"train": ..., "test": ...}.
-run = api.train({"plain": (images[plain], labels[plain]), "inverted": inverted}, rounds=10)
+data = {"plain": (images[plain], labels[plain]), "inverted": inverted}
+run = api.train(data, rounds=10, backend="local")
 print(run.results[["method", "lambda", "ra", "sa"]])
 
-evaluations = api.evaluate(run, ["fgsm", "pgd"], steps=50)
+evaluations = api.evaluate(run, ["fgsm", "pgd"], steps=50, backend="local")
 print(evaluations[["attack", "epsilon", "ra", "worst_ra"]])

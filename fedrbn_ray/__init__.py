@@ -1,7 +1,6 @@
 """Federated adversarial robustness experiments on Ray.
 
-The public interface is the commands, their flags, the files that they write, `load_results` and
-`fedrbn_ray.api`. Every module whose name starts with an underscore is private, and may change.
+docs/python.md lists what is public. All else may change.
 """
 
 import os as _os
@@ -18,6 +17,9 @@ def load_results(folder: str | _os.PathLike[str]) -> "pandas.DataFrame":
 
     Raises ValueError if the folder holds no readable run.
     """
-    from fedrbn_ray._reports import reading  # Late, so that every command need not load pandas.
+    # Late, so that `--help` need not load pandas.
+    from fedrbn_ray.runs.reader import StoredRun
+    from fedrbn_ray.utils.errors import as_builtin_errors
 
-    return reading.load_results(folder)
+    with as_builtin_errors():
+        return StoredRun(folder).results

@@ -3,8 +3,8 @@
 import sys
 
 from fedrbn_ray import data, evaluate, export, report, train, tune
-from fedrbn_ray._cli.exit_status import run_and_exit
-from fedrbn_ray._errors import InputError, unknown
+from fedrbn_ray.cli.exit_status import run_and_exit
+from fedrbn_ray.utils.errors import InputError, unknown
 
 _COMMANDS = {
     "tune": tune,

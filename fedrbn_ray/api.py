@@ -1,47 +1,56 @@
-"""The commands as functions, and the hooks of a method. See docs/extending.md.
+"""The commands as functions, and the hooks of a method. See docs/python.md.
 
 A keyword is the flag of the same name. Bad settings or data raise ValueError, and a failed trial
 raises RuntimeError once the others have finished.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import pandas as pd
+from torch import nn
 
 from fedrbn_ray import load_results
-from fedrbn_ray._api import arguments, options, process
-from fedrbn_ray._data.given import store_given
-from fedrbn_ray._evaluation.stored_run import StoredRun
-from fedrbn_ray._methods.base import Method, Step, UserInfo
-from fedrbn_ray._methods.fedrbn import FedRBN
-from fedrbn_ray._reports.reading import load_evaluations
-from fedrbn_ray._settings.layers import ARGUMENTS
-from fedrbn_ray._settings.reading import check_keys
-from fedrbn_ray._settings.resolve import Request
-from fedrbn_ray._settings.schema import Launch, Settings
-from fedrbn_ray._settings.spaces import Space, load_space, parse_space
+from fedrbn_ray.config.evaluation import Choice
+from fedrbn_ray.config.files import check_keys
+from fedrbn_ray.config.layers import ARGUMENTS, Layer, validate
+from fedrbn_ray.config.request import Request
+from fedrbn_ray.config.schema import Launch, Settings
+from fedrbn_ray.config.spaces import Space, load_space, parse_space
+from fedrbn_ray.datasets.layouts.given import store_given
+from fedrbn_ray.evaluation.export import export_user, user_module
+from fedrbn_ray.experiments.arguments import plain, within_callers_task
+from fedrbn_ray.experiments.run import run_experiment
+from fedrbn_ray.federated.reports import RoundReport
+from fedrbn_ray.methods.base import Method
+from fedrbn_ray.methods.fedrbn import FedRBN
+from fedrbn_ray.methods.views import ServerRound, Step, Updates, UserInfo, UserRound
+from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.records import Observer, Trial
+from fedrbn_ray.runs.store import Folder
+from fedrbn_ray.utils import plugins
+from fedrbn_ray.utils.errors import as_builtin_errors
+from fedrbn_ray.utils.files import expanded
+from fedrbn_ray.utils.process_state import as_in_a_new_process
 
-__all__ = [
-    "FedRBN",
-    "Method",
-    "Run",
-    "Step",
-    "UserInfo",
-    "evaluate",
-    "export",
-    "load_results",
-    "sweep",
-    "train",
-]
+__all__ = ["Run", "evaluate", "export", "load_results", "load_run", "sweep", "train"]
+__all__ += ["FedRBN", "Method", "ServerRound", "Step", "Updates", "UserInfo", "UserRound"]
+
+_Path = str | os.PathLike[str]
+_Data = _Path | Mapping[str, Any]
+_OnRound = Callable[[dict[str, Any]], object]
+_one_call_at_a_time = threading.RLock()  # Generators and Ray belong to the whole process.
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """A finished run. It serves wherever its folder would."""
+    """A run's tables and models. It serves wherever its folder would."""
 
     folder: str
     results: pd.DataFrame = field(repr=False)
@@ -49,92 +58,143 @@ class Run:
     def __fspath__(self) -> str:
         return self.folder
 
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        with as_builtin_errors():
+            return StoredRun(self).rounds
+
+    @cached_property
+    def users(self) -> pd.DataFrame:
+        with as_builtin_errors():
+            return StoredRun(self).users
+
+    @property
+    def evaluations(self) -> pd.DataFrame:
+        """As they are now, since `evaluate` adds to them."""
+        with as_builtin_errors():
+            return StoredRun(self).evaluations
+
+    def model(self, user: int, **choice: Any) -> nn.Module:
+        """The user's tested model, in evaluation mode, from images in [0, 1] to logits.
+
+        `trial`, `test_bn` and `model` are as for `export`.
+        """
+        with _call():
+            return user_module(StoredRun(self), int(user), _choice(choice))
+
+
+def load_run(path: _Path) -> Run:
+    """A stored run, finished or not."""
+    with as_builtin_errors():
+        run = StoredRun(path)
+        return Run(
+            str(run.store) if isinstance(run.store, Folder) else os.fspath(path), run.results
+        )
+
 
 def train(
-    data: options.Data | None = None,
+    data: _Data | None = None,
     *,
-    out: options.PathLike | None = None,
+    out: _Path | None = None,
     resume: bool = False,
-    **settings: Unpack[options.Options],
+    on_round: _OnRound | None = None,
+    **settings: Any,
 ) -> Run:
-    """Trains one federation. `data` is a folder, or has each domain's arrays or Dataset by name."""
-    return _experiment(None, 1, data, out, resume, settings)
+    """Trains one federation. `data` is a folder, or has each domain's arrays or Dataset by name.
+
+    `on_round` is called with each round's `trial`, `round` and numbers, as rounds.csv has them.
+    """
+    with _call():
+        return _experiment(None, 1, data, {"out": out, **settings}, resume, on_round)
 
 
 def sweep(
-    space: options.PathLike | Mapping[str, Any],
-    data: options.Data | None = None,
+    space: _Path | Mapping[str, Any],
+    data: _Data | None = None,
     *,
     seeds: int = 1,
-    out: options.PathLike | None = None,
+    out: _Path | None = None,
     resume: bool = False,
-    **settings: Unpack[options.Options],
+    on_round: _OnRound | None = None,
+    **settings: Any,
 ) -> Run:
     """Sweeps a built-in space, a space file, or a dict that holds what such a file would."""
-    with arguments.as_value_error():
+    with _call():
         if isinstance(space, Mapping):
-            parsed = parse_space(arguments.plain(space), Path("space"))
+            parsed = parse_space(plain(space), Path("space"))
         else:
             parsed = load_space(os.fspath(space))
-    return _experiment(parsed, seeds, data, out, resume, settings)
+        return _experiment(parsed, seeds, data, {"out": out, **settings}, resume, on_round)
 
 
 def evaluate(
-    run: options.PathLike,
-    attack: str | Sequence[str] = "pgd",
-    *,
-    data: options.Data | None = None,
-    **settings: Unpack[options.EvaluateOptions],
+    run: _Path, attack: str | Sequence[str] = "pgd", *, data: _Data | None = None, **settings: Any
 ) -> pd.DataFrame:
     """Attacks a finished run again, and returns all of its evaluations.csv."""
-    with arguments.as_value_error():
-        given = arguments.with_callers_ray(arguments.plain({"attack": attack, **settings}))
+    from fedrbn_ray.experiments.evaluate import run_evaluation  # Matplotlib is slow to load.
+
+    with _call():
+        given = within_callers_task(plain({"attack": attack, **settings}))
         if data is not None:
-            stored = StoredRun(os.fspath(run))
+            stored = StoredRun(run)
             given["data"] = _data(data, stored.settings(next(iter(stored.trials))))
-    call = "fedrbn_ray.evaluate:_evaluate"
-    process.call(call, os.fspath(run), given, ARGUMENTS, plugins=arguments.sent)
-    return load_evaluations(run)
+        run_evaluation(os.fspath(run), given, ARGUMENTS)
+        return StoredRun(run).evaluations
 
 
-def export(
-    run: options.PathLike,
-    user: int,
-    *,
-    out: options.PathLike | None = None,
-    **settings: Unpack[options.ExportOptions],
-) -> Path:
+def export(run: _Path, user: int, *, out: _Path | None = None, **settings: Any) -> Path:
     """Writes a user's model as an ordinary network, and returns the file."""
-    with arguments.as_value_error():
-        given = arguments.plain(settings)
-    what = os.fspath(run), int(user), None if out is None else Path(out), given, ARGUMENTS
-    return Path(process.call("fedrbn_ray.export:_export", *what, plugins=arguments.sent))
+    with _call():
+        file = None if out is None else expanded(out).absolute()
+        return export_user(StoredRun(run), int(user), _choice(settings), file).absolute()
 
 
-def _data(data: options.Data, settings: Settings) -> str:
+@contextmanager
+def _call() -> Iterator[None]:
+    with _one_call_at_a_time, as_builtin_errors(), plugins.files_read_anew(), as_in_a_new_process():
+        yield
+
+
+def _choice(given: Mapping[str, Any]) -> Choice:
+    return validate(Choice, [Layer(plain(given), ARGUMENTS)])
+
+
+def _data(data: _Data, settings: Settings) -> str:
     given = data if isinstance(data, str | os.PathLike) else store_given(data, settings.image_size)
     return os.fspath(given)
+
+
+@dataclass
+class _Rounds(Observer):
+    call: _OnRound
+
+    def on_round(self, trial: Trial, report: RoundReport) -> None:
+        self.call({"trial": trial.name, "round": report.round} | report.metrics())
 
 
 def _experiment(
     space: Space | None,
     seeds: int,
-    data: options.Data | None,
-    out: options.PathLike | None,
-    resume: bool,
+    data: _Data | None,
     settings: Mapping[str, Any],
+    resume: bool,
+    on_round: _OnRound | None,
 ) -> Run:
-    with arguments.as_value_error():
-        given = arguments.with_callers_ray(arguments.plain({"out": out, **settings}))
-        check_keys(given, Settings.names() + Launch.names(), "in the call")
+    given = within_callers_task(plain(settings))
+    check_keys(given, Settings.names() + Launch.names(), "in the call")
+    request = Request(given, None, space, seeds, ARGUMENTS)
+    if data is not None:
+        given["data"] = _data(data, request.extremes[0])
         request = Request(given, None, space, seeds, ARGUMENTS)
-        if data is not None:
-            given["data"] = _data(data, request.corners[0])
-            request = Request(given, None, space, seeds, ARGUMENTS)
-    call = "fedrbn_ray._cli.experiment:run_experiment"
-    folder, finished = process.call(call, request, False, resume, plugins=arguments.sent)
-    if not finished:
-        trials = StoredRun(folder).trials
-        causes = (f"{name}: {trial['cause']}" for name, trial in trials.items() if "cause" in trial)
-        raise RuntimeError(f"not every trial of {folder} finished; {next(causes, 'see its log')}")
-    return Run(folder, load_results(folder))
+    out, finished, error = run_experiment(
+        request, False, resume, [_Rounds(on_round)] if on_round else []
+    )
+    if finished:
+        return load_run(out)
+    failed = (item for item in StoredRun(out).trials.items() if "cause" in item[1])
+    name, trial = next(failed, ("a trial", {"cause": "see its log"}))
+    failure = RuntimeError(f"not every trial of {out} finished; {name}: {trial['cause']}")
+    if trial.get("traceback") and not error:
+        failure.add_note(trial["traceback"])
+    # With the error's own traceback, a post-mortem debugger opens at the user's line.
+    raise failure.with_traceback(error.__traceback__ if error else None) from error

@@ -4,11 +4,10 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedrbn_ray._cli.exit_status import run_and_exit
-from fedrbn_ray._cli.flags import Parser
-from fedrbn_ray._errors import InputError
-from fedrbn_ray._files import expanded
-from fedrbn_ray._settings.catalogue import ARCHIVES
+from fedrbn_ray.cli.exit_status import run_and_exit
+from fedrbn_ray.cli.flags import Parser
+from fedrbn_ray.config.catalogue import ARCHIVES
+from fedrbn_ray.utils.files import expanded
 
 __all__: list[str] = []
 
@@ -43,34 +42,17 @@ def _parser() -> Parser:
 
 def _run(argv: Sequence[str] | None = None) -> bool:
     arguments = _parser().parse_args(argv)
-    if arguments.action == "show":
-        _show(arguments.data, expanded(arguments.sheet))
-        return True
-    from fedrbn_ray._fetch.install import fetch
+    from fedrbn_ray.datasets.fetch.install import fetch  # Late, for a quick --help.
+    from fedrbn_ray.reporting.data_overview import show
 
+    if arguments.action == "show":
+        show(arguments.data, expanded(arguments.sheet))
+        return True
     folder = expanded(arguments.out or Path("data", arguments.name))
     fetch(arguments.name, folder, arguments.zip, arguments.mirror)
-    _show(str(folder), sheet=None)
+    show(str(folder), sheet=None)
     print(f"\nReady: --data {shlex.quote(str(folder))}")
     return True
-
-
-def _show(data: str, sheet: Path | None) -> None:
-    from fedrbn_ray._data.loading import list_data
-    from fedrbn_ray._data.overview import contact_sheet, counts
-    from fedrbn_ray._files import write_output
-    from fedrbn_ray._reports.formats import print_table
-    from fedrbn_ray._terminal import make_console
-
-    if sheet and sheet.suffix.lower() != ".png":
-        raise InputError(f"--sheet is {sheet}, but must end in .png")
-    listing = list_data(data)
-    print_table(make_console(), counts(listing))
-    if missing := listing.missing():
-        raise InputError(missing)
-    if sheet:
-        write_output(sheet, contact_sheet(listing))
-        print(f"\nContact sheet: {sheet}")
 
 
 if __name__ == "__main__":

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from fedrbn_ray._cli.exit_status import run_and_exit
-from fedrbn_ray._cli.flags import Parser, add_flags
-from fedrbn_ray._files import expanded
-from fedrbn_ray._settings.attacks import Choice
-from fedrbn_ray._settings.layers import FLAGS, Layer, validate
+from fedrbn_ray.cli.exit_status import run_and_exit
+from fedrbn_ray.cli.flags import Parser, add_flags
+from fedrbn_ray.config.evaluation import Choice
+from fedrbn_ray.config.layers import FLAGS, Layer, validate
+from fedrbn_ray.utils.files import expanded
 
 __all__: list[str] = []
 
@@ -27,20 +26,13 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     )
     add_flags(parser, Choice.model_fields)
     given = vars(parser.parse_args(argv))
-    _export(given.pop("run"), given.pop("user"), given.pop("out"), given, FLAGS)
+    run, user, out = given.pop("run"), given.pop("user"), given.pop("out")
+    choice = validate(Choice, [Layer(given, FLAGS)])
+    from fedrbn_ray.evaluation.export import export_user  # Late, for a quick --help.
+    from fedrbn_ray.runs.reader import StoredRun
+
+    export_user(StoredRun(run), user, choice, out and expanded(out))
     return True
-
-
-def _export(where: str, user: int, out: Path | None, given: dict[str, Any], source: str) -> Path:
-    choice = validate(Choice, [Layer(given, source)])
-
-    from fedrbn_ray._evaluation.stored_run import StoredRun
-
-    run = StoredRun(where)
-
-    from fedrbn_ray._evaluation.export import export_user
-
-    return export_user(run, user, choice, out and expanded(out))
 
 
 if __name__ == "__main__":

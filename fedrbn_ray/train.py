@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from fedrbn_ray._cli.exit_status import run_and_exit
-from fedrbn_ray._cli.experiment import run_experiment
-from fedrbn_ray._cli.flags import given_settings, make_parser, parse
-from fedrbn_ray._settings.resolve import Request
+from fedrbn_ray.cli.exit_status import run_and_exit
+from fedrbn_ray.cli.flags import given_settings, make_parser, parse
+from fedrbn_ray.config.request import Request
 
 __all__: list[str] = []
 
@@ -13,7 +12,9 @@ __all__: list[str] = []
 def _run(argv: Sequence[str] | None = None) -> bool:
     arguments = parse(make_parser("train", __doc__), argv)
     request = Request(given_settings(arguments), arguments.config)
-    return run_experiment(request, arguments.dry_run, arguments.resume)[1]
+    from fedrbn_ray.experiments.run import run_experiment  # Late, for a quick --help.
+
+    return run_experiment(request, arguments.dry_run, arguments.resume).finished
 
 
 if __name__ == "__main__":

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from fedrbn_ray._cli.exit_status import run_and_exit
-from fedrbn_ray._cli.experiment import run_experiment
-from fedrbn_ray._cli.flags import given_settings, make_parser, parse
-from fedrbn_ray._settings.resolve import Request
-from fedrbn_ray._settings.spaces import builtin_spaces, load_space
+from fedrbn_ray.cli.exit_status import run_and_exit
+from fedrbn_ray.cli.flags import given_settings, make_parser, parse
+from fedrbn_ray.config.request import Request
+from fedrbn_ray.config.spaces import builtin_spaces, load_space
 
 __all__: list[str] = []
 
@@ -21,7 +20,9 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     arguments = parse(parser, argv)
     space = load_space(arguments.space)
     request = Request(given_settings(arguments), arguments.config, space, arguments.seeds)
-    return run_experiment(request, arguments.dry_run, arguments.resume)[1]
+    from fedrbn_ray.experiments.run import run_experiment  # Late, for a quick --help.
+
+    return run_experiment(request, arguments.dry_run, arguments.resume).finished
 
 
 if __name__ == "__main__":

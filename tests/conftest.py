@@ -49,9 +49,9 @@ def digits_template(tmp_path_factory):
 @pytest.fixture
 def every_fast_path(monkeypatch):
     """Toy layers take the paths that only large ones would."""
-    monkeypatch.setattr("fedrbn_ray._fast.layers._dft_pays", lambda *_: True)
+    monkeypatch.setattr("fedrbn_ray.models.kernels.layers._dft_pays", lambda *_: True)
     for module in ("layers", "gradient"):
-        monkeypatch.setattr(f"fedrbn_ray._fast.{module}.is_wide", lambda *_: True)
+        monkeypatch.setattr(f"fedrbn_ray.models.kernels.{module}.is_wide", lambda *_: True)
     # With so few channels, dead ReLUs leave some pixels a gradient of exactly 0. Through a DFT
     # it is about 1e-18, and the attack would step along that.
     monkeypatch.setattr(torch.Tensor, "sign", lambda t: torch.sign(t * (t.abs() > 1e-15)))

@@ -1,28 +1,24 @@
 """Run folders without Ray: with scores that a test dictates, or trained in this process."""
 
 import io
+from unittest import mock
 
-from support import load_dataset, make_trials
+from support import make_trials
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fedrbn_ray import load_results
-from fedrbn_ray._data.dataset import Domain
-from fedrbn_ray._data.loading import list_data
-from fedrbn_ray._data.users import make_users
-from fedrbn_ray._federation.client import Client
-from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._federation.server import Server
-from fedrbn_ray._federation.training import Training
-from fedrbn_ray._federation.weights_file import weights_file
-from fedrbn_ray._plugins import packed
-from fedrbn_ray._records import FinalReport, Placement, RoundReport, Score, UserReport
-from fedrbn_ray._records import Tested as Scores
-from fedrbn_ray._reports.cells import gather
-from fedrbn_ray._reports.provenance import provenance
-from fedrbn_ray._reports.run_folder import RunFolder
-from fedrbn_ray._reports.tables import print_tables
-from fedrbn_ray._settings.resolve import resolve
-from fedrbn_ray._settings.spaces import load_space
-from fedrbn_ray._terminal import make_console
+from fedrbn_ray.config.request import Request, resolve
+from fedrbn_ray.config.spaces import load_space
+from fedrbn_ray.datasets.dataset import Domain
+from fedrbn_ray.datasets.users import make_users
+from fedrbn_ray.experiments.run import run_experiment
+from fedrbn_ray.federated.reports import FinalReport, RoundReport, Score, UserReport
+from fedrbn_ray.federated.reports import Tested as Scores
+from fedrbn_ray.reporting.results import gather
+from fedrbn_ray.reporting.tables import print_tables
+from fedrbn_ray.runs.records import Placement
+from fedrbn_ray.runs.writer import RunWriter
+from fedrbn_ray.utils.terminal import make_console
 
 ABOUT = {"command": "tune", "space": "space", "left_out": []}
 
@@ -53,7 +49,7 @@ class Dictated:
         data = {"fingerprint": pixels, "notes": [], "classes": list("0123456789")}
         about = {"created": "", "packages": {"torch": "", "ray": "", "fedrbn-ray": release}}
         about["data"] = data | {"domains": {name: {"pool": 100} for name in domains}}
-        self.folder = RunFolder(path, self.trials, ABOUT | about, resume)
+        self.folder = RunWriter(path, self.trials, ABOUT | about, resume)
 
     def finish(self, trial, ra, val=50, device="cpu"):
         """ST users score 10 below `ra`, and each further test-time BN 1 more."""
@@ -85,22 +81,15 @@ class Dictated:
         return self.path
 
 
+def without_figures():
+    """They take seconds."""
+    return mock.patch("fedrbn_ray.reporting.report.FIGURES", {})
+
+
 def trained(path, space, **flags):
-    points = resolve(flags, space=space_of(path, space))[1]
-    listing, dataset = list_data(flags["data"]), load_dataset(flags["data"], points[0].image_size)
-    trials = make_trials(points, dataset.domains, dataset.num_classes, dataset.labels)
-    plugins = packed(name for trial in trials for name in trial.code)
-    code = {"code": {name: plugin.digest for name, plugin in plugins.items()}}
-    folder = RunFolder(path, trials, ABOUT | code | provenance(listing, dataset, {}))
-    for trial in trials:
-        recipe = Recipe.of(trial.settings, dataset.num_classes)
-        users = make_users(dataset.domains, trial.settings, dataset.labels)
-        training = Training(Server(recipe, users, Client(dataset)))
-        while not training.finished:
-            folder.on_round(trial, training.step())
-        weights = weights_file(training.chosen, trial.settings)
-        folder.files.write(f"{folder.trial_folders[trial.name]}/model.safetensors", weights)
-        folder.on_finish(trial, training.test(trial.test_bns), [])
+    request = Request(flags | {"out": str(path), "backend": "local"}, space=space_of(path, space))
+    with without_figures():
+        assert run_experiment(request, dry_run=False, resume=False).finished
     return path
 
 
@@ -108,3 +97,8 @@ def printed(*folders, kind="summary", **options):
     console = make_console(file=io.StringIO(), **options)
     print_tables(console, gather(folders), [kind])
     return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+
+
+def scalars(folder, tag):
+    events = EventAccumulator(str(folder)).Reload()
+    return {event.step: event.value for event in events.Scalars(tag)}, len(events.Scalars(tag))

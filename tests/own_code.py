@@ -230,3 +230,24 @@ class Branching(nn.Module):
 
     def forward(self, x):
         return self.rest(self.bn(x) if x.shape[1] == 3 else x)
+
+
+class FailsInRound2(Method):
+    def st_loss(self, step):
+        if step.round == 2:
+            step.kept["teacher"]
+        return super().st_loss(step)
+
+
+class NeedsRound2(Method):
+    def st_loss(self, step):
+        if step.round == 2:
+            step.kept["scale"] = torch.ones(())
+        return super().st_loss(step) * (step.kept["scale"] if step.round > 2 else 1)
+
+
+class Stops(Method):
+    def st_loss(self, step):
+        if step.round == 3:
+            breakpoint()
+        return super().st_loss(step)

@@ -115,3 +115,8 @@ def _lives(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def complaints(done):
+    """Its standard error, less Ray's one line when a home folder has no token yet."""
+    return [line for line in done.stderr.splitlines() if "new authentication token" not in line]

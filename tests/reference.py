@@ -9,11 +9,11 @@ from safetensors.numpy import load_file
 from support import flat, load_dataset, make_settings, same
 
 from fedrbn_ray import load_results
-from fedrbn_ray._data.users import make_users
-from fedrbn_ray._federation.client import Client
-from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._federation.server import Server
-from fedrbn_ray._federation.training import Training
+from fedrbn_ray.datasets.users import make_users
+from fedrbn_ray.federated.client import Client
+from fedrbn_ray.federated.federation import Federation
+from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Training
 
 
 def check_against_one_process(out, data=None):
@@ -22,9 +22,9 @@ def check_against_one_process(out, data=None):
     for name, trial in manifest(out)["trials"].items():
         settings = make_settings(**trial["settings"])
         dataset = load_dataset(data or settings.data, settings.image_size)
-        recipe = Recipe.of(settings, dataset.num_classes)
+        spec = TrialSpec.of(settings, dataset.num_classes)
         training = Training(
-            Server(recipe, make_users(dataset.domains, settings, dataset.labels), Client(dataset))
+            Federation(spec, make_users(dataset.domains, settings, dataset.labels), Client(dataset))
         )
         reports = [training.step() for _ in range(settings.rounds)]
         np.testing.assert_allclose(

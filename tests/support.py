@@ -2,21 +2,24 @@
 
 from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from fedrbn_ray._data.dataset import Dataset
-from fedrbn_ray._data.loading import list_data, load_images
-from fedrbn_ray._data.users import User
-from fedrbn_ray._federation.client import Client
-from fedrbn_ray._federation.recipe import Recipe
-from fedrbn_ray._federation.server import Server
-from fedrbn_ray._federation.trials import Planner
-from fedrbn_ray._methods.base import Step, UserInfo
-from fedrbn_ray._settings.resolve import resolve
+from fedrbn_ray.config.request import resolve
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.loading import list_data, load_images
+from fedrbn_ray.datasets.users import User
+from fedrbn_ray.experiments.planning import Planner
+from fedrbn_ray.federated.client import Client
+from fedrbn_ray.federated.federation import Federation
+from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.methods.registry import make_method, show_mixing_settings
+from fedrbn_ray.methods.views import Step, UserInfo
+from fedrbn_ray.models.arrays import to_arrays, to_tensors
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -37,7 +40,11 @@ def make_trials(points, domains, num_classes, labels=None):
 
 def make_step(f, x, y, attack, at, calibrate=True, received=None, kept=None, counts=(1, 1, 1)):
     user, kept = UserInfo(0, "d", at, sum(counts), {}), {} if kept is None else kept
-    return Step(f, x, y, 1, user, torch.tensor(counts), calibrate, received or {}, kept, attack)
+    shown = {"round": 1, "lr": 0.1, "steps": 1, "extras": {}, "batches": None, "kept": kept}
+    shown |= {"class_counts": torch.tensor(counts), "received": received or {}, "_pgd": attack}
+    return Step(
+        f=f, x=x, y=y, indices=torch.arange(len(y)), user=user, calibrate=calibrate, **shown
+    )
 
 
 def load_dataset(data, image_size=28):
@@ -76,10 +83,10 @@ def toy_data(sizes=(8, 12, 6, 10), at=(0, 2), held_out=5):
     return Dataset(np.concatenate(images), rng.integers(3, size=start), (), 3), users
 
 
-def toy_server(data=None, architecture=toy_net, clients=Client, fast=True, **values):
+def toy_federation(data=None, architecture=toy_net, clients=Client, fast=True, **values):
     dataset, users = data or toy_data()
     settings = make_settings(**{"batch_size": 4, "warmup_rounds": 1, "attack_steps": 2} | values)
-    return Server(Recipe(settings, architecture, fast=fast), users, clients(dataset))
+    return Federation(TrialSpec(settings, architecture, fast=fast), users, clients(dataset))
 
 
 def run_rounds(server, rounds):
@@ -99,3 +106,16 @@ def same(first, second):
     return first.keys() == second.keys() and all(
         first[key].tobytes() == second[key].tobytes() for key in first
     )
+
+
+def propagate(targets, sources, layers, temperature):
+    """FedRBN's hook, on arrays. Without a temperature the weights are uniform."""
+    settings = make_settings(
+        **{"temperature": temperature} if temperature else {"weights": "uniform"}
+    )
+    show_mixing_settings(method := make_method(settings), settings)
+    server = SimpleNamespace(bn_layers=layers, log_alpha=id)
+    changed = method.propagate(
+        server, *(dict(enumerate(map(to_tensors, each))) for each in (sources, targets))
+    )
+    return [own | to_arrays(changed[k], "") for k, own in enumerate(targets)]

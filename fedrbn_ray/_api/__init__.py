@@ -1,1 +1,0 @@
-"""What stands behind `fedrbn_ray.api`."""

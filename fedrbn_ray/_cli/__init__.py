@@ -1,1 +1,0 @@
-"""What the commands share: their flags, their flow and their exit status."""

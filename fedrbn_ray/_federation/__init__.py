@@ -1,1 +1,0 @@
-"""The federated algorithm, which knows nothing of Ray. Start at `server.py`."""

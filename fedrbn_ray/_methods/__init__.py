@@ -1,1 +1,0 @@
-"""Methods: what a user does with one mini-batch, and which state is theirs."""

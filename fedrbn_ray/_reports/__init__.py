@@ -1,1 +1,0 @@
-"""The run folder, tables and progress. Imports neither torch nor Ray."""

@@ -1,1 +1,0 @@
-"""Where a run's files go, be it a folder or a bucket, and who may write there."""

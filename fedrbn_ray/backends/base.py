@@ -1,0 +1,39 @@
+"""What an experiment asks of a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from rich.console import Console
+
+from fedrbn_ray.backends.sizing import Node, Sizing
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.federated.messages import Clients
+from fedrbn_ray.runs.records import Observer, Trial
+from fedrbn_ray.runs.writer import RunWriter
+
+
+class Backend(ABC):
+    nodes: list[Node]
+    console: Console
+    first_error: Exception | None = None  # Of a trial in this process, for a debugger.
+
+    @abstractmethod
+    def size_trials(self, trials: Sequence[Trial]) -> Sizing: ...
+
+    @abstractmethod
+    def size_attacks(self, weight_bytes: int, tasks: int) -> Sizing: ...
+
+    @abstractmethod
+    def running(self, dataset: Dataset, log: Path) -> AbstractContextManager[None]:
+        """The two below work only inside it."""
+
+    @abstractmethod
+    def run_trials(
+        self, trials: list[Trial], sizing: Sizing, folder: RunWriter, observers: list[Observer]
+    ) -> None: ...
+
+    @abstractmethod
+    def clients(self, sizing: Sizing, model: str) -> AbstractContextManager[Clients]:
+        """For attacks on this model."""

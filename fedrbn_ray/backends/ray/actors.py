@@ -1,0 +1,68 @@
+"""A client actor: a client in a process of its own, on the device that Ray gave it."""
+
+import os
+from collections.abc import Hashable, Sequence
+
+import ray
+import torch
+
+from fedrbn_ray.backends.devices import device_name, use_device
+from fedrbn_ray.backends.ray.allocator import keep_freed_memory
+from fedrbn_ray.backends.ray.faults import explained
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.federated.client import Accumulator, Client
+from fedrbn_ray.federated.messages import (
+    AttackResult,
+    AttackTask,
+    Broadcast,
+    EvalTask,
+    TrainTask,
+    Update,
+)
+from fedrbn_ray.federated.reports import Score
+from fedrbn_ray.runs.records import Placement
+from fedrbn_ray.utils.plugins import OwnCode
+
+
+class ClientActor(Client):
+    def __init__(self, dataset: Dataset, threads: int, code: OwnCode) -> None:
+        code.install()
+        torch.set_num_threads(threads)
+        keep_freed_memory()
+        # Ray hides no GPU from an actor that holds none, and may advertise GPUs that CUDA lacks.
+        super().__init__(dataset, use_device(cuda=bool(ray.get_gpu_ids())))
+        self._open: tuple[Hashable, Accumulator] | None = None
+
+    def work(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> None:
+        key = broadcast.spec.id, broadcast.round
+        with explained():
+            if self._open is None or self._open[0] != key:  # A failed trial leaves its sum open.
+                self._open = key, self.begin(broadcast)
+            self._open[1].train(tasks)
+
+    def hand_in(self) -> Update:
+        assert self._open is not None
+        (_, accumulator), self._open = self._open, None
+        return accumulator.update()
+
+    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
+        with explained():
+            return super().evaluate(broadcast, tasks)
+
+    def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> list[AttackResult]:
+        with explained():
+            return list(super().attack(broadcast, tasks))
+
+    def placement(self) -> Placement:
+        context = ray.get_runtime_context()
+        held = context.get_assigned_resources()
+        return Placement(
+            node=context.get_node_id(),
+            pid=os.getpid(),
+            cpus=held.get("CPU", 0),
+            gpus=held.get("GPU", 0),
+            gpu_ids=[str(gpu) for gpu in ray.get_gpu_ids()],
+            device=self._device.type,
+            device_name=device_name(self._device),
+            threads=torch.get_num_threads(),
+        )

@@ -1,0 +1,85 @@
+"""The Ray back end: the cluster that it joins, or a local one that starts only if needed."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import ray
+
+from fedrbn_ray.backends.base import Backend
+from fedrbn_ray.backends.ray.cluster import implied_address, join, logging_to, start_local
+from fedrbn_ray.backends.ray.driver import SweepContext
+from fedrbn_ray.backends.ray.early_stopping import EarlyStopping
+from fedrbn_ray.backends.ray.faults import explain_remote
+from fedrbn_ray.backends.ray.pool import ActorPool, StoredDataset
+from fedrbn_ray.backends.ray.trackers import trackers
+from fedrbn_ray.backends.ray.tuner import run_trials
+from fedrbn_ray.backends.sizing import Sizing, local_node, size_evaluation, size_trials
+from fedrbn_ray.backends.trial import RunContext
+from fedrbn_ray.config.schema import Launch, Settings
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.federated.messages import Clients
+from fedrbn_ray.runs.records import Observer, Trial
+from fedrbn_ray.runs.writer import RunWriter
+from fedrbn_ray.utils.plugins import OwnCode
+from fedrbn_ray.utils.terminal import make_console
+
+_SECONDS_FOR_LAST_LINES = 0.5  # Ray relays what actors print ten times a second.
+# Tune's pickles pin a data set for as long as the caller's Ray lives, so calls share one copy.
+_stored: dict[tuple[str, str, str], StoredDataset] = {}
+
+
+class RayBackend(Backend):
+    def __init__(self, launch: Launch, stack: ExitStack, judged: Sequence[Settings] = ()) -> None:
+        address = launch.address or implied_address()
+        self._launch, self.console = launch.model_copy(update={"address": address}), make_console()
+        self.nodes = stack.enter_context(join(address)) if address else [local_node()]
+        self._asha = EarlyStopping(judged) if judged else None
+
+    def size_trials(self, trials: Sequence[Trial]) -> Sizing:
+        for code in {trial.code for trial in trials}:
+            OwnCode.of(code)  # Refuses what cannot be sent, before anything is written.
+        return size_trials(self._launch, self.nodes, trials)
+
+    def size_attacks(self, weight_bytes: int, tasks: int) -> Sizing:
+        return size_evaluation(self._launch, self.nodes, weight_bytes, tasks)
+
+    @contextmanager
+    def running(self, dataset: Dataset, log: Path) -> Iterator[None]:
+        self.console.print("Starting Ray and the actors")
+        handler = logging.FileHandler(log, encoding="utf-8")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        with logging_to(handler), ExitStack() as stack:
+            if not self._launch.address:
+                stack.enter_context(start_local(self.nodes[0]))
+            # The command owns it, so it outlives any driver.
+            ours = ray.get_runtime_context()
+            key = ours.get_node_id(), ours.get_job_id(), dataset.fingerprint()
+            if key not in _stored:
+                _stored[key] = ray.put(dataset.portable() if self._launch.address else dataset)
+            self._dataset = _stored[key]
+            yield
+            time.sleep(_SECONDS_FOR_LAST_LINES)
+
+    def run_trials(
+        self, trials: list[Trial], sizing: Sizing, folder: RunWriter, observers: list[Observer]
+    ) -> None:
+        code = {names: OwnCode.of(names) for names in {trial.code for trial in trials}}
+        by_name, run = {trial.name: trial for trial in trials}, RunContext.of(folder)
+        callbacks = trackers(self._launch.trackers, str(run.store).rpartition("/")[2])
+        if self._asha:
+            self._asha.add(list(folder.planned.values()), folder.validations)
+        context = SweepContext(run, by_name, sizing, self._dataset, code)
+        run_trials(context, observers, self._asha, callbacks)
+
+    @contextmanager
+    def clients(self, sizing: Sizing, model: str) -> Iterator[Clients]:
+        pool = ActorPool(sizing, self._dataset, OwnCode.of([model]), self.console.print)
+        try:
+            yield pool
+        except ray.exceptions.RayError as error:
+            raise explain_remote(error) from None
+        finally:
+            pool.close()

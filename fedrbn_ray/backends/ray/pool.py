@@ -1,0 +1,164 @@
+"""A trial's client actors: assigning users to them, and replacing those that die."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import ray
+from ray.exceptions import GetTimeoutError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from fedrbn_ray.backends.balance import chunks
+from fedrbn_ray.backends.failures import TrialError
+from fedrbn_ray.backends.ray.actors import ClientActor
+from fedrbn_ray.backends.ray.faults import explain_remote, is_loss
+from fedrbn_ray.backends.sizing import Sizing
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.federated.messages import (
+    AttackResult,
+    AttackTask,
+    Broadcast,
+    EvalTask,
+    TrainTask,
+    Update,
+)
+from fedrbn_ray.federated.reports import Score
+from fedrbn_ray.runs.records import Placement
+from fedrbn_ray.utils.plugins import OwnCode
+
+StoredDataset: TypeAlias = "ray.ObjectRef[Dataset]"
+_RETRIES = 3
+_SECONDS_FOR_ALL, _SECONDS_FOR_ANY = 120, 600  # To wait for actors that are starting.
+
+
+@dataclass(eq=False)
+class _Member:
+    bundle: int
+    actor: Any
+    starting: "ray.ObjectRef[Placement] | None"
+    losses: int  # Of its predecessors, since one of them last handed in work.
+    placement: Placement | None = None
+
+
+class ActorPool:
+    """One client actor in each bundle of the calling trial's placement group, if there is one.
+
+    A replacement joins in when it is ready, and the others carry on if it never is.
+    """
+
+    def __init__(
+        self, sizing: Sizing, dataset: StoredDataset, code: OwnCode, notify: Callable[[str], None]
+    ) -> None:
+        self._sizing, self._dataset, self._code, self._notify = sizing, dataset, code, notify
+        self._device: tuple[str, int] | None = None
+        self._members = [self._start(bundle, losses=0) for bundle in range(sizing.actors)]
+        deadline = time.monotonic() + _SECONDS_FOR_ALL
+        while any(member.starting for member in self._members):
+            ready = self.placements()
+            if ready and time.monotonic() > deadline:
+                break
+            self._wait({}, 1 if ready else None)
+
+    def placements(self) -> list[Placement]:
+        return [member.placement for member in self._members if member.placement]
+
+    def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]:
+        updates = self._assign("work", broadcast, tasks, self._chunks(tasks))
+        # A user's arrays are views, and would keep all of an update in the object store.
+        return [replace(update, users=deepcopy(update.users)) for update in updates]
+
+    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
+        answers = self._assign("evaluate", broadcast, tasks, self._chunks(tasks))
+        return {user: score for scores in answers for user, score in scores.items()}
+
+    def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> Iterator[AttackResult]:
+        """One task at a time, as each may take minutes and is worth saving."""
+        for results in self._assign("attack", broadcast, tasks, [[k] for k in range(len(tasks))]):
+            yield from results
+
+    def close(self) -> None:
+        for member in self._members:
+            ray.kill(member.actor)
+
+    def _chunks(self, tasks: Sequence[TrainTask | EvalTask]) -> list[list[int]]:
+        return chunks([task.cost for task in tasks], len(self._members))
+
+    def _assign(
+        self, call: str, broadcast: Broadcast, tasks: Sequence[Any], assigned: list[list[int]]
+    ) -> Iterator[Any]:
+        """A call that answers None leaves its work in the actor, until `hand_in` hands it in."""
+        stored = ray.put(broadcast)  # Once, however many actors read it.
+        queue = deque(assigned)
+        held: dict[_Member, list[list[int]]] = {}
+        calls: dict[ray.ObjectRef[Any], _Member] = {}
+        while queue or held:
+            busy = set(calls.values())
+            for member in (each for each in self._members if each.placement and each not in busy):
+                if queue:
+                    held.setdefault(member, []).append(chunk := queue.popleft())
+                    work = [tasks[index] for index in chunk]
+                    calls[getattr(member.actor, call).remote(stored, work)] = member
+                elif member in held:  # At once, while the others still train.
+                    calls[member.actor.hand_in.remote()] = member
+            if answered := self._wait(calls):
+                del held[answered[0]]
+                yield answered[1]
+            for dead in held.keys() - set(self._members):
+                queue.extendleft(held.pop(dead))
+
+    def _wait(
+        self, calls: "dict[ray.ObjectRef[Any], _Member]", seconds: float | None = None
+    ) -> tuple[_Member, Any] | None:
+        """Handles the next start, death or end of a call, and returns an answer if it was one."""
+        waiting = calls | {each.starting: each for each in self._members if each.starting}
+        done, _ = ray.wait(list(waiting), timeout=seconds or (None if calls else _SECONDS_FOR_ANY))
+        if not done:
+            if seconds:
+                return None
+            # A loss, so that the trial is sized anew.
+            raise GetTimeoutError(f"no client actor started within {_SECONDS_FOR_ANY} seconds")
+        member = waiting[done[0]]
+        calls.pop(done[0], None)
+        try:
+            answer = ray.get(done[0])
+        except Exception as error:
+            if not is_loss(error):
+                raise
+            self._replace(member, explain_remote(error).cause)
+            return None
+        if member.starting:
+            self._admit(member, answer)
+        elif answer is not None:
+            member.losses = 0
+            return member, answer
+        return None
+
+    def _start(self, bundle: int, losses: int) -> _Member:
+        group = ray.util.get_current_placement_group()
+        actor_class = ray.remote(ClientActor).options(
+            num_cpus=self._sizing.cpus_per_actor,
+            num_gpus=self._sizing.gpus_per_actor,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle) if group else None,
+        )
+        actor: Any = actor_class.remote(self._dataset, self._sizing.threads, self._code)
+        return _Member(bundle, actor, actor.placement.remote(), losses)
+
+    def _admit(self, member: _Member, placement: Placement) -> None:
+        self._device = self._device or (placement.device, placement.threads)
+        if self._device != (placement.device, placement.threads):
+            raise RuntimeError(
+                "CUDA works for only some of the client actors, so the result would depend on "
+                "where each user ran; mend those nodes, or pass --gpus-per-actor 0"
+            )
+        member.starting, member.placement = None, placement
+
+    def _replace(self, member: _Member, cause: str) -> None:
+        ray.kill(member.actor)  # It may only be out of reach.
+        losses = member.losses + 1
+        self._members[member.bundle] = self._start(member.bundle, losses % (_RETRIES + 1))
+        if losses > _RETRIES:
+            raise TrialError(f"a client actor died {losses} times in a row: {cause}")
+        self._notify("a client actor died, and its work is repeated")

@@ -1,0 +1,204 @@
+"""Running trials under Ray Tune, passing on what they report, and restarting those that die."""
+
+import pickle
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.experiment import Trial as TuneTrial
+
+from fedrbn_ray.backends.failures import TrialError
+from fedrbn_ray.backends.ray.cluster import live_nodes
+from fedrbn_ray.backends.ray.driver import Driver, SweepContext
+from fedrbn_ray.backends.ray.early_stopping import EarlyStopping
+from fedrbn_ray.backends.ray.faults import explain_remote
+from fedrbn_ray.backends.sizing import Sizing, room_for
+from fedrbn_ray.backends.trial import Event, tell
+from fedrbn_ray.federated.reports import FinalReport, RoundReport
+from fedrbn_ray.runs.records import Observer, Placement, Trial
+
+_Trackers = Sequence[tune.Callback]
+_RETRIES = 3  # For a trial, without a new round in between.
+_SECONDS_FOR_NODES = 600
+
+
+def run_trials(
+    context: SweepContext,
+    observers: list[Observer],
+    asha: EarlyStopping | None,
+    trackers: _Trackers,
+) -> None:
+    """Tune's own retries would wait for ever on a cluster that has shrunk. So each pass gives
+    Tune the trials that are left, sized to the nodes that are left."""
+    relay = _Relay(context.trials, observers, asha)
+    while relay.left:
+        if not (room := _wait_for_room(context.sizing)):
+            cause = f"no node had room for a client actor for {_SECONDS_FOR_NODES} seconds"
+            for name in list(relay.left):
+                relay.tell(name, TrialError(cause))
+            return
+        sizing = replace(context.sizing, actors=min(context.sizing.actors, room))
+        try:
+            _one_pass(relay, replace(context, sizing=sizing), room, trackers)
+        except Exception:
+            if relay.error:  # Tune has buried it in a traceback.
+                raise relay.error from None
+            raise
+
+
+class _Request(tune.PlacementGroupFactory):
+    """Tune hands a trial's actors on to one with an equal request. Own code may have patched
+    anything in them, so its requests equal only those of the same method and model."""
+
+    def __init__(self, sizing: Sizing, code: tuple[str, ...]) -> None:
+        bundle = {"CPU": sizing.cpus_per_actor, "GPU": sizing.gpus_per_actor}
+        # The driver's own bundle is empty: it works only while its clients wait.
+        super().__init__([{}] + [bundle] * sizing.actors)
+        self.code = code
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(super().__eq__(other)) and self.code == getattr(other, "code", ())
+
+    def __hash__(self) -> int:
+        return hash((super().__hash__(), self.code))  # type: ignore[no-untyped-call]
+
+
+def _wait_for_room(sizing: Sizing) -> int:
+    deadline = time.monotonic() + _SECONDS_FOR_NODES
+    while not (room := room_for(sizing, live_nodes())) and time.monotonic() < deadline:
+        time.sleep(2)
+    return room
+
+
+def _one_pass(relay: "_Relay", context: SweepContext, room: int, trackers: _Trackers) -> None:
+    sizing = context.sizing
+    requests = {name: _Request(sizing, trial.code) for name, trial in relay.left.items()}
+    driver = type("Driver", (Driver,), {"context": ray.put(context)})
+    # Trials that can share actors follow each other. Of those the longest come first, so that the
+    # sweep does not end with one long trial and idle cores.
+    configs = [
+        {"name": trial.name, "settings": trial.settings.model_dump()}
+        for trial in sorted(relay.left.values(), key=lambda t: (not t.code, t.code, -t.work))
+    ]
+    # Tune fills every CPU, but the sizing may have held back for memory's sake.
+    held_back = sizing.concurrent_trials < min(len(configs), room // sizing.actors)
+    # Nothing reads Tune's own state, which is pickled: trials resume from their checkpoints.
+    with tempfile.TemporaryDirectory(prefix="fedrbn-", ignore_cleanup_errors=True) as state:
+        tune.Tuner(
+            tune.with_resources(driver, lambda config: requests[config["trial"]["name"]]),
+            param_space={"trial": tune.grid_search(configs)},
+            tune_config=tune.TuneConfig(
+                reuse_actors=True,
+                scheduler=relay.asha,
+                max_concurrent_trials=sizing.concurrent_trials if held_back else None,
+                trial_name_creator=_name,
+                trial_dirname_creator=_name,
+            ),
+            run_config=tune.RunConfig(
+                name=Path(state).name,
+                storage_path=state,
+                verbose=0,
+                callbacks=[relay, *trackers],
+                stop=_Stranded(relay, sizing),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        ).fit()
+
+
+def _name(trial: TuneTrial) -> str:
+    return str(trial.config["trial"]["name"])
+
+
+def _cause(trial: TuneTrial) -> str:
+    # Tune's own getters read its storage, to which it copies these files only later.
+    if not trial.pickled_error_file:
+        return Path(trial.error_file).read_text().strip().splitlines()[-1]
+    return explain_remote(pickle.loads(Path(trial.pickled_error_file).read_bytes())).cause
+
+
+class _Relay(tune.Callback):
+    def __init__(
+        self, trials: Mapping[str, Trial], observers: list[Observer], asha: EarlyStopping | None
+    ) -> None:
+        self.asha = asha
+        self.left = dict(trials)
+        self.running: set[str] = set()
+        self.error: Exception | None = None  # An observer's.
+        self._observers = observers
+        self._deaths: Counter[str] = Counter()
+        self._furthest: Counter[str] = Counter()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Tune pickles its run config, and the observers hold a terminal and open files.
+        return {}
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
+        self.running.add(_name(trial))
+        with self._noting_errors():
+            for observer in self._observers:
+                observer.on_start(self.left[_name(trial)])
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
+    ) -> None:
+        for event in result["events"]:
+            self.tell(name := _name(trial), event, result["placements"])
+        if not isinstance(event, RoundReport):
+            return
+        if event.round > self._furthest[name]:
+            self._furthest[name], self._deaths[name] = event.round, 0
+        if self.asha and name in self.asha.stopped:
+            with self._noting_errors():
+                for observer in self._observers:
+                    observer.on_stop(self.left[name], event.round)
+            self._end(name)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
+        if (name := _name(trial)) not in self.left:  # An actor may die between two trials.
+            return
+        self.running.discard(name)
+        self._deaths[name] += 1
+        if (deaths := self._deaths[name]) > _RETRIES:
+            self.tell(name, TrialError(f"its driver died {deaths} times: {_cause(trial)}"))
+        else:
+            self.tell(name, "its driver died, and it goes on after the trials that wait")
+
+    def tell(self, name: str, event: Event, actors: Sequence[Placement] = ()) -> None:
+        with self._noting_errors():
+            tell(self._observers, self.left[name], event, list(actors))
+        if isinstance(event, FinalReport | TrialError):
+            self._end(name)
+
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error = error
+            raise  # Before the next step saves a round that rounds.csv lacks.
+
+    def _end(self, name: str) -> None:
+        del self.left[name]
+        self.running.discard(name)
+
+
+class _Stranded(tune.Stopper):
+    """Ends a pass in which nothing runs, and no trial fits the nodes any more."""
+
+    def __init__(self, relay: _Relay, sizing: Sizing) -> None:
+        self._relay, self._sizing = relay, sizing
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return (
+            not self._relay.running and room_for(self._sizing, live_nodes()) < self._sizing.actors
+        )

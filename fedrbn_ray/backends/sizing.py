@@ -1,0 +1,128 @@
+"""How many client actors a trial gets, and how many trials run at once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import joblib
+import psutil
+import torch
+
+from fedrbn_ray.backends.balance import longest
+from fedrbn_ray.config.schema import Launch
+from fedrbn_ray.runs.records import Trial
+from fedrbn_ray.utils.errors import InputError
+
+# A client actor and, at worst, a driver of its own.
+_MEMORY_PER_CPU = 2**30
+# A process, and the copies of the weights in it: gradients, 64-bit sums, and a driver's share.
+_PROCESS_BYTES, _WEIGHT_COPIES = 2**29, 20
+# Each divides 1, so that no part of a device is stranded.
+_GPU_SHARES = (1.0, 0.5, 0.25)
+# Unless --actors asks for more. Each has a CUDA context of its own, of about half a GB.
+_MOST_ON_A_GPU = 16
+# More actors add waiting and traffic, so they must promise this much more speed.
+_WORTHWHILE = 1.1
+
+
+class Node(NamedTuple):
+    cpus: float
+    gpus: int
+    memory: int = 2**60
+
+
+@dataclass(frozen=True)
+class Sizing:
+    actors: int
+    cpus_per_actor: float
+    gpus_per_actor: float
+    concurrent_trials: int
+
+    @property
+    def threads(self) -> int:
+        return max(1, math.floor(self.cpus_per_actor))
+
+
+def local_node() -> Node:
+    memory = psutil.virtual_memory().total
+    # joblib heeds the affinity mask and the container's quota, as Slurm and Docker set them.
+    cpus = min(joblib.cpu_count(), max(1, memory // _MEMORY_PER_CPU))
+    return Node(cpus, torch.cuda.device_count() if torch.cuda.is_available() else 0, memory)
+
+
+def size_trials(launch: Launch, nodes: Sequence[Node], trials: Sequence[Trial]) -> Sizing:
+    slots, gpus = _capacity(launch, nodes, max(trial.weight_bytes for trial in trials))
+    actors = launch.actors or _fastest(slots, trials)
+    return Sizing(actors, launch.cpus_per_actor, gpus, min(len(trials), slots // actors))
+
+
+def size_evaluation(launch: Launch, nodes: Sequence[Node], weight_bytes: int, tasks: int) -> Sizing:
+    slots, gpus = _capacity(launch, nodes, weight_bytes)
+    return Sizing(launch.actors or min(slots, tasks), launch.cpus_per_actor, gpus, 1)
+
+
+def _capacity(launch: Launch, nodes: Sequence[Node], weight_bytes: int) -> tuple[int, float]:
+    """The actors that can run at once, and the share of a GPU that each holds. Ray waits for
+    ever on a request that cannot be placed, so such a one is refused here."""
+    cpus, gpus = launch.cpus_per_actor, launch.gpus_per_actor
+    if gpus is None:
+        gpus = _gpu_share(nodes, cpus)
+    slots = _slots(nodes, cpus, gpus)
+    if slots < (launch.actors or 1):
+        have = f"{sum(n.cpus for n in nodes):g} CPUs and {sum(n.gpus for n in nodes)} GPUs"
+        where = f"the cluster's {len(nodes)} node(s) have" if launch.address else "this machine has"
+        raise InputError(
+            f"{launch.actors or 1} client actor(s) of {cpus:g} CPU and {gpus:g} GPU each do not "
+            f"fit: {where} {have}, which hold {slots}; lower --actors, --cpus-per-actor or "
+            "--gpus-per-actor"
+        )
+    # Memory is only estimated, so it never overrules --actors.
+    each = _PROCESS_BYTES + _WEIGHT_COPIES * weight_bytes
+    room = sum(min(_slots([node], cpus, gpus), node.memory // each) for node in nodes)
+    if gpus and _fit(1, gpus) > _MOST_ON_A_GPU:
+        # Ray fills one device before the next, and a share caps no memory.
+        room = min(room, _MOST_ON_A_GPU)
+    return max(room, launch.actors or 1), gpus
+
+
+def room_for(sizing: Sizing, nodes: Sequence[Node]) -> int:
+    """How many of these actors the nodes hold."""
+    return _slots(nodes, sizing.cpus_per_actor, sizing.gpus_per_actor)
+
+
+def _fit(available: float, each: float) -> int:
+    # Ray counts resources in ten-thousandths.
+    return round(available * 10_000) // max(1, round(each * 10_000))
+
+
+def _slots(nodes: Sequence[Node], cpus: float, gpus: float) -> int:
+    """An actor spans neither nodes nor devices."""
+    return sum(
+        min(_fit(node.cpus, cpus), node.gpus * _fit(1, gpus)) if gpus else _fit(node.cpus, cpus)
+        for node in nodes
+    )
+
+
+def _gpu_share(nodes: Sequence[Node], cpus: float) -> float:
+    """The largest share that gives the most actors, so that few actors spread over the devices."""
+    if not any(node.gpus for node in nodes):
+        return 0.0
+    return max(_GPU_SHARES, key=lambda share: _slots(nodes, cpus, share))
+
+
+def _fastest(slots: int, trials: Sequence[Trial]) -> int:
+    """Of the nearly fastest ways to share the slots: the fullest, then the smallest trials."""
+    round_time = cache(longest)
+
+    def duration(actors: int) -> float:
+        times = [trial.settings.rounds * round_time(trial.user_costs, actors) for trial in trials]
+        return longest(times, slots // actors)
+
+    users = max(len(trial.user_costs) for trial in trials)
+    ways = {min(slots // at_once, users) for at_once in range(1, min(slots, len(trials)) + 1)}
+    durations = {actors: duration(actors) for actors in ways}
+    best = min(durations.values())
+    near_best = [actors for actors in ways if durations[actors] <= _WORTHWHILE * best]
+    return min(near_best, key=lambda actors: (-actors * min(slots // actors, len(trials)), actors))

@@ -1,0 +1,102 @@
+"""One trial on any back end, from its checkpoint to its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from fedrbn_ray.backends.failures import TrialError
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.users import make_users
+from fedrbn_ray.federated.federation import Federation
+from fedrbn_ray.federated.messages import Clients
+from fedrbn_ray.federated.reports import FinalReport, RoundReport
+from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Training
+from fedrbn_ray.runs.checkpoints import Checkpoints, release
+from fedrbn_ray.runs.records import Observer, Placement, Trial
+from fedrbn_ray.runs.store import Store
+from fedrbn_ray.runs.weights import weights_file
+from fedrbn_ray.runs.writer import RunWriter
+from fedrbn_ray.utils import plugins
+from fedrbn_ray.utils.plugins import is_reference
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """Where the trials of a run keep their files."""
+
+    store: Store
+    folders: dict[str, str]
+    fingerprint: str
+
+    @classmethod
+    def of(cls, folder: RunWriter) -> "RunContext":
+        return cls(folder.files.store, folder.trial_folders, folder.fingerprint)
+
+
+Event = str | RoundReport | FinalReport | TrialError  # The first is a notice.
+
+
+def tell(observers: list[Observer], trial: Trial, event: Event, actors: list[Placement]) -> None:
+    for observer in observers:
+        if isinstance(event, str):
+            observer.on_notice(trial, event)
+        elif isinstance(event, RoundReport):
+            observer.on_round(trial, event)
+        elif isinstance(event, FinalReport):
+            observer.on_finish(trial, event, actors)
+        else:
+            observer.on_failure(trial, event.cause, event.traceback)
+
+
+class PlacedClients(Clients, Protocol):
+    def placements(self) -> list[Placement]: ...
+
+
+class TrialRunner:
+    def __init__(
+        self,
+        trial: Trial,
+        context: RunContext,
+        dataset: Dataset,
+        clients: PlacedClients,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._trial, self._clients, settings = trial, clients, trial.settings
+        self._store, self._folder = context.store, context.folders[trial.name]
+        own = filter(is_reference, trial.code)
+        self._release = release()
+        self._code = "".join(f", {name} at {plugins.plugin(name).digest}" for name in own)
+        self._checkpoints = Checkpoints(self._store, self._folder, settings, context.fingerprint)
+        if checkpoint := self._checkpoints.load(notify):
+            notify(f"continued from round {checkpoint.last.round}")
+        spec = TrialSpec.of(settings, dataset.num_classes)
+        users = make_users(dataset.domains, settings, dataset.labels)
+        self._training = Training(Federation(spec, users, clients, trial.image_costs), checkpoint)
+
+    def advance(self) -> RoundReport | FinalReport:
+        """A round, or after the last one the test."""
+        training = self._training
+        # Only now, when the round before is in rounds.csv, so that a restart leaves no gap there.
+        self._checkpoints.save(training.checkpoint, final=training.finished)
+        if training.finished:
+            return self._finish()
+        report = training.step()
+        self._checkpoints.trained_with |= {
+            f"{self._release}{each.device_name} with {each.threads} thread(s){self._code}"
+            for each in self._clients.placements()
+        }
+        return report
+
+    def _finish(self) -> FinalReport:
+        for name, state in {"last": self._training.last, "model": self._training.chosen}.items():
+            content = weights_file(state, self._trial.settings)
+            self._store.write(f"{self._folder}/{name}.safetensors", content)
+        final = self._training.test(self._trial.test_bns)
+        mixed = sorted(self._checkpoints.trained_with)
+        # The manifest will name what tested it, which may have trained no round at all.
+        ours = (each.startswith(self._release) and each.endswith(self._code) for each in mixed)
+        if len(mixed) > 1 or not all(ours):
+            note = f"it trained with {' and with '.join(mixed)}, so no unbroken run gives the same"
+            return replace(final, notes=[*final.notes, note])
+        return final

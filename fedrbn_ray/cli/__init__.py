@@ -1,0 +1,1 @@
+"""What the commands share: their flags and their exit status."""

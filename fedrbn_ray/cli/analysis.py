@@ -1,0 +1,47 @@
+"""The flags of `report` and of the scripts in analysis/."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NoReturn
+
+from fedrbn_ray.cli.exit_status import run_and_exit
+from fedrbn_ray.cli.flags import Parser
+from fedrbn_ray.utils.files import expanded
+
+
+def run_on_folders(
+    description: str | None,
+    prog: str | None = None,
+    table: str = "",
+    figure: str = "",
+    argv: Sequence[str] | None = None,
+) -> bool:
+    """Makes one kind of table or of figure, or else the whole report."""
+    parser = Parser(prog=prog, description=description)
+    parser.add_argument(
+        "folders",
+        type=expanded,
+        nargs="+",
+        metavar="DIR",
+        help="the --out of a run, finished or not; files are written into the first",
+    )
+    if table:
+        parser.add_argument("--format", choices=["text", "csv", "md", "tex"], default="text")
+    arguments = parser.parse_args(argv)
+    from fedrbn_ray.reporting import commands  # Late, for a quick --help.
+
+    if table:
+        commands.one_table(arguments.folders, table, arguments.format)
+    elif figure:
+        commands.one_figure(arguments.folders, figure)
+    else:
+        commands.report(arguments.folders)
+    return True
+
+
+def table_script(kind: str, description: str | None) -> NoReturn:
+    run_and_exit(partial(run_on_folders, description, table=kind))
+
+
+def figure_script(kind: str, description: str | None) -> NoReturn:
+    run_and_exit(partial(run_on_folders, description, figure=kind))

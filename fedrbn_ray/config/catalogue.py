@@ -1,0 +1,32 @@
+"""What can be named, known without importing torch: methods, models, and data by its URL."""
+
+from fedrbn_ray.utils.source import PACKAGE
+
+_NO_METHODS = ("base", "divergence", "registry", "views")
+METHODS = [
+    file.stem.replace("_", "-")
+    for file in sorted(PACKAGE.glob("methods/[a-z]*.py"))
+    if file.stem not in _NO_METHODS
+]
+PAPER_METHODS = ("fedrbn", "fatbn", "fatavg", "fatavg-dbn", "fatprox", "fedrob")
+
+MODELS = {
+    "small": "fedrbn_ray.models.small:small",
+    "digit-net": "fedrbn_ray.models.digit_net:digit_net",
+    "alexnet": "fedrbn_ray.models.alexnet:alexnet",
+}
+
+# The addresses are those that FedBN's README links.
+_FEDBN = "https://huggingface.co/datasets/Jemary/FedBN_Dataset/resolve/main"
+_DOMAINNET = "https://csr.bu.edu/ftp/visda/2019/multi-source"
+
+# FedBN's own archive comes first. Any others hold the photos that it lists.
+ARCHIVES = {
+    "digits": [f"{_FEDBN}/digit_dataset.zip"],
+    "office-caltech-10": [f"{_FEDBN}/office_caltech_10_dataset.zip"],
+    "domainnet": [
+        f"{_FEDBN}/domainnet_dataset.zip",
+        *(f"{_DOMAINNET}/groundtruth/{name}.zip" for name in ("clipart", "painting")),
+        *(f"{_DOMAINNET}/{name}.zip" for name in ("infograph", "quickdraw", "real", "sketch")),
+    ],
+}

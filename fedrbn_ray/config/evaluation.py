@@ -1,0 +1,127 @@
+"""What `evaluate` and `export` can be asked for."""
+
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedrbn_ray.config.schema import TEST_BNS, Schema, Settings, check_epsilon, setting
+from fedrbn_ray.config.values import CountOrAll, Real, Whole, one_of
+
+ATTACKS = ("fgsm", "pgd", "pgd-l2", "square", "autoattack")
+HUGE_EPSILON = 1.0  # Any image may become any other.
+_L2_EPSILON, _L2_STEPS, _QUERIES = 0.5, 20, 1000
+_PGDS = {"pgd", "pgd-l2"}
+_READERS = {
+    "steps": _PGDS,
+    "step_size": _PGDS,
+    "queries": {"square"},
+    "restarts": {*_PGDS, "square"},
+}
+
+
+class Attack(NamedTuple):
+    name: str
+    epsilon: float
+    steps: int | None = None
+    step_size: float | None = None
+    restarts: int = 1
+
+    @property
+    def norm(self) -> str:
+        return "L2" if self.name == "pgd-l2" else "Linf"
+
+
+def pgd(epsilon: float, steps: int, restarts: int = 1, name: str = "pgd") -> Attack:
+    """With steps that can cross the ball from any start, as Madry et al. advise."""
+    return Attack(name, epsilon, steps, 2.5 * epsilon / steps, restarts)
+
+
+def _several(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.split(",")
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_SEVERAL = BeforeValidator(_several)
+
+
+class Choice(Schema):
+    """Which models of a stored run."""
+
+    trial: str | None = setting("run", None, "a sweep's trials, by name (default: all)")
+    test_bn: Annotated[str, one_of("test BN", TEST_BNS)] | None = setting(
+        "run", None, "adv, adv-uniform or clean (default: the run's)"
+    )
+    model: str | None = setting(
+        "run", None, "module:factory, if the run's own model has moved (default: the run's)"
+    )
+
+
+class Evaluation(Choice):
+    data: str | None = setting("run", None, "the data, if it has moved (default: the run's)")
+    attack: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], _SEVERAL] = setting(
+        "attack", "pgd", f"{', '.join(ATTACKS)}, or several joined by commas", min_length=1
+    )
+    epsilon: Annotated[tuple[Annotated[Real, Field(gt=0)], ...], _SEVERAL] | None = setting(
+        "attack",
+        None,
+        f"the radius, or several joined by commas (default: the run's; {_L2_EPSILON} for pgd-l2)",
+    )
+    steps: Whole | None = setting(
+        "attack", None, f"PGD's steps (default: the run's; {_L2_STEPS} for pgd-l2)", ge=1
+    )
+    step_size: Real | None = setting(
+        "attack",
+        None,
+        "of PGD (default: 2.5 epsilon/steps, or the run's if --steps is not given)",
+        gt=0,
+    )
+    queries: Whole = setting("attack", _QUERIES, "of the Square attack", ge=1)
+    restarts: Whole = setting("attack", 1, "random starts that an image must survive", ge=1)
+    threat_model: Annotated[str, one_of("threat model", ("pixel", "released"))] | None = setting(
+        "attack", None, "pixel or released (default: the run's)"
+    )
+    test_samples: CountOrAll = setting("attack", "all", "test images a user, or all")
+    check_samples: Whole = setting(
+        "attack",
+        256,
+        "images, over all users, for RA against epsilon and the checks for masked gradients",
+        ge=0,
+    )
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        for name, readers in _READERS.items():
+            if name in self.model_fields_set and not readers & set(self.attack):
+                raise ValueError(f"{name} has no effect on {' or '.join(self.attack)}")
+        if self.step_size and self.step_size >= 1 and "pgd" in self.attack:
+            raise ValueError(f"step_size must be below 1; did you mean {self.step_size:g}/255?")
+        if self.epsilon and "pgd-l2" in self.attack and len(set(self.attack)) > 1:
+            raise ValueError("epsilon means another thing to pgd-l2, so run that attack by itself")
+        for epsilon in self.epsilon if self.epsilon and "pgd-l2" not in self.attack else ():
+            try:
+                check_epsilon(epsilon)
+            except ValueError as error:
+                raise ValueError(f"epsilon {error}") from None
+        return self
+
+    def attacks(self, run: Settings) -> list[Attack]:
+        return [
+            self._attack(name, epsilon, run)
+            for name in dict.fromkeys(self.attack)
+            for epsilon in self.epsilon or [_L2_EPSILON if name == "pgd-l2" else run.epsilon]
+        ]
+
+    def _attack(self, name: str, epsilon: float, run: Settings) -> Attack:
+        if name == "autoattack":
+            return Attack(name, epsilon)
+        if name == "fgsm":
+            return Attack(name, epsilon, 1, epsilon)
+        if name == "square":
+            return Attack(name, epsilon, self.queries, None, self.restarts)
+        attack = pgd(epsilon, self.steps or _L2_STEPS, self.restarts, name)
+        if name == "pgd" and not self.steps:  # The run's own attack.
+            attack = attack._replace(
+                steps=run.attack_steps, step_size=1.25 * epsilon / run.attack_steps
+            )
+        return attack._replace(step_size=self.step_size or attack.step_size)

@@ -1,0 +1,75 @@
+"""Layering: a flag beats the settings file, which beats the space, which beats the preset."""
+
+from pathlib import Path
+from typing import Any
+
+from fedrbn_ray.config.files import check_keys, read_mapping
+from fedrbn_ray.config.layers import FLAGS, Layer, validate
+from fedrbn_ray.config.presets import PRESETS
+from fedrbn_ray.config.schema import Launch, Searching, Settings
+from fedrbn_ray.config.spaces import MAX_TRIALS, Space, random_axes
+from fedrbn_ray.utils.errors import InputError
+
+_LAUNCH = frozenset(Launch.names())
+
+
+class Request:
+    """What `train` or `tune` was asked for, checked as far as it can be without the data."""
+
+    def __init__(
+        self,
+        flags: dict[str, Any],
+        config: Path | None = None,
+        space: Space | None = None,
+        seeds: int = 1,
+        source: str = FLAGS,
+    ) -> None:
+        self._given, self._seeds, self.source = [Layer(flags, source)], seeds, source
+        if config is not None:
+            self._given.insert(0, Layer(read_mapping(config), str(config)))
+            check_keys(self._given[0].values, Settings.names() + Launch.names(), config)
+        given = {key for layer in self._given for key in layer.values}
+        self.launch = validate(Launch, self._given, without=given - _LAUNCH)
+        if seeds < 1:
+            raise InputError(f"--seeds must be 1 or more, not {seeds}")
+
+        # A flag pins its axis, which is then no longer one to search.
+        self.grid = (
+            [{k: v for k, v in p.items() if k not in given} for p in space.points]
+            if space
+            else [{}]
+        )
+        self.space = space
+        self.searching = space.searching if space else Searching()
+        size = seeds * sum(self.searching.samples if random_axes(p) else 1 for p in self.grid)
+        if size > MAX_TRIALS:
+            raise InputError(f"{size:,} trials, and a sweep may have {MAX_TRIALS:,}")
+        # Every point of the grids, with each of its random axes at each of its ends.
+        self.extremes = [
+            each for p in self.grid for end in _extremes(p) for each in self.settings(end)
+        ]
+        if seeds > 1 and len({settings.seed for settings in self.extremes[::seeds]}) > 1:
+            raise InputError("the space sweeps seed already, so --seeds cannot be added to it")
+
+    def settings(self, point: dict[str, Any]) -> list[Settings]:
+        """A point whose random axes are drawn, with every seed."""
+        space = Layer(point, str(self.space.path) if self.space else FLAGS)
+        layers = [Layer(PRESETS[self.launch.preset]), space, *self._given]
+        settings = validate(Settings, layers, without=_LAUNCH)
+        return [settings.model_copy(update={"seed": settings.seed + n}) for n in range(self._seeds)]
+
+
+def _extremes(point: dict[str, Any]) -> list[dict[str, Any]]:
+    axes = random_axes(point).items()
+    return [
+        point | {key: axis.values[place % len(axis.values)] for key, axis in axes}
+        for place in range(max((len(axis.values) for _, axis in axes), default=1))
+    ]
+
+
+def resolve(
+    flags: dict[str, Any], config: Path | None = None, space: Space | None = None, seeds: int = 1
+) -> tuple[Launch, list[Settings]]:
+    """The launch options, and the settings of every point of a grid with every seed."""
+    request = Request(flags, config, space, seeds)
+    return request.launch, request.extremes

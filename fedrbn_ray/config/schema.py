@@ -1,0 +1,308 @@
+"""Every setting, once: its type, its default, its range and its help text.
+
+A stored run that lacks a setting reads it as its default, so a new one's default must be what
+earlier releases did.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from fedrbn_ray.config.catalogue import METHODS, MODELS
+from fedrbn_ray.config.presets import PRESETS
+from fedrbn_ray.config.values import CountOrAll, Domains, Real, Whole, one_of
+
+BUILTIN = "builtin"
+# What a method's own settings start with, so that no later setting of ours can take their names.
+OWN = "method."
+_REFERENCE = r".+:[^:]+"
+TEST_BNS = ("clean", "adv-uniform", "adv")
+
+
+def setting(
+    group: str,
+    default: Any,
+    description: str,
+    makes_users: bool = False,
+    only_if: tuple[str, str] | None = None,
+    **constraints: Any,
+) -> Any:
+    """One that `makes_users` acts through nothing else, so two of its values may come to the same
+    trial. With `only_if`, it is read only while that other setting has that value."""
+    extra: dict[str, Any] = {"group": group, "makes_users": makes_users, "only_if": only_if}
+    return Field(default, description=description, json_schema_extra=extra, **constraints)
+
+
+def check_epsilon(epsilon: float) -> float:
+    if epsilon >= 1:
+        raise ValueError(f"must be below 1, as pixels are in [0, 1]; did you mean {epsilon:g}/255?")
+    return epsilon
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        serialize_by_alias=True,
+        validate_default=True,
+    )
+
+    @classmethod
+    def declared(cls, key: str) -> dict[str, Any]:
+        """What `setting` was given as this argument, by the setting's name."""
+        extras: Any = (
+            (f.alias or name, f.json_schema_extra) for name, f in cls.model_fields.items()
+        )
+        return {name: extra and extra[key] for name, extra in extras}
+
+    @classmethod
+    def names(cls, group: str | None = None) -> list[str]:
+        return [name for name, its in cls.declared("group").items() if group in (None, its)]
+
+
+class Settings(Schema):
+    """All that decides a trial's result, apart from the device type and the threads per actor."""
+
+    model_config = ConfigDict(extra="allow")  # The method's own, which it checks itself.
+
+    method: Annotated[str, one_of("method", METHODS, _REFERENCE)] = setting(
+        "method", "fedrbn", f"{', '.join(METHODS)}, or module:name"
+    )
+    lambda_: Real = setting(
+        "method", 0.5, "weight of an ST user's calibration loss, 0 to 1", alias="lambda", ge=0, le=1
+    )
+    temperature: Real = setting("method", 0.01, "temperature of the similarity softmax", gt=0)
+    weights: Annotated[str, one_of("weights", ("cosine", "uniform"))] = setting(
+        "method", "cosine", "how the AT users' statistics are mixed: cosine or uniform"
+    )
+    test_bn: Annotated[str, one_of("test BN", TEST_BNS)] = setting(
+        "method",
+        "adv",
+        "the statistics that a dual-BN model is tested with: adv, adv-uniform or clean",
+    )
+    warmup_rounds: Whole = setting("method", 4, "first rounds, in which lambda counts as 0", ge=0)
+    clip_norm: Real = setting("method", 10, "limit on the calibration gradient's L2 norm", gt=0)
+    prox_mu: Real = setting("method", 0.001, "weight of FATProx's proximal term", ge=0)
+    fedrob_penalty: Real = setting("method", 10, "FedRob's penalty on the affine shift", gt=0)
+
+    users_per_domain: Whole = setting(
+        "users", 5, "users who share each domain's images", ge=1, makes_users=True
+    )
+    users_per_round: CountOrAll = setting("users", "all", "users drawn to train in a round, or all")
+    share_sizes: Annotated[str, one_of("share sizes", ("equal", "dirichlet"))] = setting(
+        "users",
+        "equal",
+        "the sizes of a domain's users' shares: equal or dirichlet",
+        makes_users=True,
+    )
+    size_concentration: Real = setting(
+        "users",
+        1,
+        "concentration of Dirichlet-sized shares; lower is more unequal",
+        gt=0,
+        makes_users=True,
+        only_if=("share_sizes", "dirichlet"),
+    )
+    label_skew: Annotated[str, one_of("label skew", ("none", "dirichlet", "classes"))] = setting(
+        "users",
+        "none",
+        "how a domain's users' training classes differ: none, dirichlet or classes",
+        makes_users=True,
+    )
+    label_concentration: Real = setting(
+        "users",
+        0.5,
+        "concentration of Dirichlet label skew; lower is more skewed",
+        gt=0,
+        makes_users=True,
+        only_if=("label_skew", "dirichlet"),
+    )
+    classes_per_user: Whole = setting(
+        "users",
+        2,
+        "classes that a user trains on under that skew",
+        ge=1,
+        makes_users=True,
+        only_if=("label_skew", "classes"),
+    )
+    at_ratio: Real = setting(
+        "users", 0.2, "share of AT users within each AT domain", ge=0, le=1, makes_users=True
+    )
+    at_domains: Domains = setting(
+        "users",
+        "all",
+        "domains with AT users: all, the first N, up-to-N, each, or names joined by commas",
+        makes_users=True,
+    )
+
+    data: str = setting("data", "builtin", f"{BUILTIN}, or a folder of domains", min_length=1)
+    image_size: Whole = setting("data", 28, "side that images are resized to", ge=1, le=1024)
+    normalize: Annotated[str, one_of("normalisation", ("half", "none"))] = setting(
+        "data", "half", "half (mean 0.5, standard deviation 0.5) or none"
+    )
+    augment: Annotated[str, one_of("augmentation", ("none", "flip-rotate"))] = setting(
+        "data",
+        "none",
+        "none, or flip-rotate to flip training images and turn them by up to 30 degrees",
+    )
+    pool_images: CountOrAll = setting(
+        "data", "all", "take the first N of a domain's training pool, or all", makes_users=True
+    )
+    val_ratio: Real = setting(
+        "data",
+        0.15,
+        "share of a domain's training pool kept for validation",
+        ge=0,
+        lt=1,
+        makes_users=True,
+    )
+    max_train: CountOrAll = setting(
+        "data", 1115, "most training images a domain, or all", makes_users=True
+    )
+    max_val: CountOrAll = setting(
+        "data", 200, "most validation images a domain, or all", makes_users=True
+    )
+    max_test: CountOrAll = setting(
+        "data", 480, "most test images a domain, or all", makes_users=True
+    )
+
+    model: Annotated[str, one_of("model", MODELS, f"[\\w-]+|{_REFERENCE}")] = setting(
+        "training",
+        "small",
+        f"{', '.join(MODELS)}, a torchvision name such as resnet18, or module:factory",
+    )
+    rounds: Whole = setting("training", 20, "communication rounds", ge=1)
+    local_epochs: Whole = setting("training", 1, "epochs that a user trains in a round", ge=1)
+    batch_size: Whole = setting("training", 32, "images in a mini-batch", ge=2)
+    lr: Real = setting("training", 0.1, "SGD learning rate", gt=0)
+    lr_schedule: Annotated[str, one_of("schedule", ("constant", "cosine"))] = setting(
+        "training", "constant", "constant, or cosine to lower the rate from round to round"
+    )
+    momentum: Real = setting("training", 0, "SGD momentum, which restarts every round", ge=0, lt=1)
+    weight_decay: Real = setting("training", 0, "SGD weight decay, on every parameter", ge=0)
+    precision: Annotated[str, one_of("precision", ("float32", "tf32", "bf16"))] = setting(
+        "training", "float32", "of training, not of evaluation: float32, tf32 (CUDA only) or bf16"
+    )
+    eval_every: Whole = setting(
+        "training", 5, "rounds between validations; 0 tests the last round unvalidated", ge=0
+    )
+    seed: Whole = setting("training", 0, "seed of every random draw", ge=0)
+
+    epsilon: Real = setting("attack", "8/255", "L-infinity radius, for pixels in [0, 1]", ge=0)
+    attack_steps: Whole = setting("attack", 7, "PGD steps, in training and evaluation", ge=1)
+    threat_model: Annotated[str, one_of("threat model", ("pixel", "released"))] = setting(
+        "attack", "pixel", "pixel, or released to compare with the paper's Digits numbers"
+    )
+
+    @property
+    def own(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @field_validator("at_ratio", "val_ratio", mode="before")
+    @classmethod
+    def _shares_are_not_in_percent(cls, share: Any) -> Any:
+        if re.fullmatch(r"[1-9][0-9]|100", str(share).strip()):
+            raise ValueError(f"must be a share of 1; did you mean {share}%?")
+        return share
+
+    @field_validator("epsilon")
+    @classmethod
+    def _epsilon_is_not_in_grey_levels(cls, epsilon: float) -> float:
+        return check_epsilon(epsilon)
+
+    @model_validator(mode="after")
+    def _validation_has_images(self) -> Self:
+        if self.eval_every and not self.val_ratio:
+            raise ValueError(
+                "val_ratio 0 leaves no validation images; raise it, or set eval_every to 0"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _one_rule_sizes_the_shares(self) -> Self:
+        if self.label_skew != "none" and self.share_sizes != "equal":
+            raise ValueError("label_skew sets the shares' sizes itself, so leave share_sizes equal")
+        return self
+
+
+MAKES_USERS = [name for name, makes in Settings.declared("makes_users").items() if makes]
+_ONLY_IF = {name: when for name, when in Settings.declared("only_if").items() if when}
+
+
+def switched_off(values: Mapping[str, Any]) -> set[str]:
+    """The settings that another's value leaves unread."""
+    return {name for name, (other, value) in _ONLY_IF.items() if values[other] != value}
+
+
+# Trials that differ in one of these face another task, so their scores do not rank them.
+TASK = frozenset(
+    {*Settings.names("users"), *Settings.names("data"), *Settings.names("attack"), "seed"}
+) - {"normalize", "augment"}
+
+
+class Searching(Schema):
+    """The keys of a space file that say how its random axes are drawn, and its trials judged."""
+
+    samples: Whole = Field(default=10, ge=1)
+    search: Annotated[str, one_of("search", ("random", "optuna"))] = "random"
+    search_seed: Whole = Field(default=0, ge=0)
+    wave: Whole = Field(default=4, ge=1)
+    early_stopping: Annotated[str, one_of("early stopping", ("none", "asha"))] = "none"
+
+
+def _runs(given: Any) -> Any:
+    runs = given.split(",") if isinstance(given, str) else given
+    if not (isinstance(runs, list | tuple) and all(isinstance(run, str) and run for run in runs)):
+        raise ValueError("must be the folders or s3:// URIs of runs, with commas between")
+    return runs
+
+
+class Launch(Schema):
+    """Where and how a command runs. None of it belongs to a trial, so none of it can be swept."""
+
+    preset: Annotated[str, one_of("preset", PRESETS)] = setting(
+        "run", "quick", f"the settings to start from: {', '.join(PRESETS)}"
+    )
+    out: str | None = setting(
+        "run",
+        None,
+        "folder or s3:// URI for the results (default: a new one in runs/)",
+        min_length=1,
+    )
+    reuse: Annotated[tuple[str, ...], BeforeValidator(_runs)] | None = setting(
+        "run",
+        None,
+        "runs, joined by commas, whose finished trials are not trained again (default: none)",
+    )
+    track: Annotated[str, one_of("tracker", ("none", "wandb", "mlflow", "wandb,mlflow"))] = setting(
+        "run", "none", "also log to wandb, mlflow or wandb,mlflow"
+    )
+    backend: Annotated[str, one_of("back end", ("ray", "local"))] = setting(
+        "resources", "ray", "ray, or local to run in this process, where a debugger works"
+    )
+    actors: Whole | None = setting(
+        "resources", None, "client actors per trial (default: fills the machine)", ge=1
+    )
+    cpus_per_actor: Real = setting(
+        "resources", 1.0, "CPUs that a client actor holds; may be a fraction", ge=0.01
+    )
+    gpus_per_actor: Real | None = setting(
+        "resources",
+        None,
+        "share of a GPU that a client actor holds (default: 0.25 or more where there is CUDA)",
+        ge=0,
+        le=1,
+    )
+    address: str | None = setting(
+        "resources",
+        None,
+        "HOST:PORT of a Ray cluster to join, or auto (default: starts a local one)",
+        min_length=1,
+    )
+
+    @property
+    def trackers(self) -> list[str]:
+        return [] if self.track == "none" else self.track.split(",")

@@ -1,0 +1,103 @@
+"""The kinds of value that a setting takes, in the spellings that people use."""
+
+import math
+import re
+from collections.abc import Collection
+from fractions import Fraction
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, ValidationError
+
+from fedrbn_ray.utils.errors import unknown
+
+
+def _not_boolean(value: Any) -> Any:
+    # YAML reads `yes` and `off` as booleans, which pydantic would take for 1 and 0.
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _not_vast(value: int) -> int:
+    if value > 10**30:  # Costs and times are floats.
+        raise ValueError("must be 1e30 at most")
+    return value
+
+
+def parse_real(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _not_boolean(value)
+    text = value.strip()
+    try:
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        numerator, slash, denominator = text.partition("/")
+        return float(numerator) / float(denominator) if slash else float(text)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("must be a number, such as 0.5, 1e-3, 8/255 or 20%") from None
+
+
+def _is_all(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "all"
+
+
+def _count_or_all(value: Any) -> Any:
+    if _is_all(value):
+        return "all"
+    whole = re.fullmatch(r"0*([1-9][0-9]*)(\.0*)?", str(value).strip())
+    if not whole:
+        raise ValueError("must be 'all' or a whole number of 1 or more")
+    return int(whole[1])
+
+
+def _domains(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"each|up-to-[1-9][0-9]*", value.strip().lower()):
+        return value.strip().lower()
+    if isinstance(value, str) and not _is_all(value) and not value.strip().isdecimal():
+        value = value.split(",")
+    if not isinstance(value, list | tuple):
+        return _count_or_all(value)
+    names = sorted({str(name).strip() for name in value} - {""})
+    if not names:
+        raise ValueError("must name at least one domain")
+    return tuple(names)
+
+
+def one_of(kind: str, choices: Collection[str], or_else: str | None = None) -> BeforeValidator:
+    """Any other name that matches the pattern `or_else` passes as it is."""
+
+    def check(value: Any) -> str:
+        written = str(value).strip()
+        if (name := written.lower().replace("_", "-")) in choices:
+            return name
+        if or_else and re.fullmatch(or_else, written):
+            return written
+        raise ValueError(
+            unknown(kind, str(value), choices) + (", or give module:name" if or_else else "")
+        )
+
+    return BeforeValidator(check)
+
+
+def validation_problem(errors: ValidationError) -> str:
+    """Like `must be greater than 0`."""
+    error = errors.errors()[0]
+    if error["type"] == "string_too_short":
+        return "must not be empty"
+    return error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean), AfterValidator(_not_vast)]
+Real = Annotated[float, BeforeValidator(parse_real)]
+CountOrAll = Annotated[int | str, BeforeValidator(_count_or_all)]
+Domains = Annotated[int | str | tuple[str, ...], BeforeValidator(_domains)]
+
+
+def limit(count: int | str, available: int) -> int:
+    """How many of `available` a `CountOrAll` admits."""
+    return available if isinstance(count, str) else min(count, available)
+
+
+def nearest(share: float, count: int) -> int:
+    """Halves round up, on the decimal that was typed: 0.35 of 10 is 4."""
+    return math.floor(Fraction(str(share)) * count + Fraction(1, 2))

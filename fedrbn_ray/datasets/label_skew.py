@@ -1,0 +1,54 @@
+"""Dealing a domain's training images so that its users see different classes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.randomness import stream
+
+
+def owners(
+    domain: str, labels: NDArray[np.int64], settings: Settings, least: int
+) -> NDArray[np.int64]:
+    """The user, counted within the domain, who holds each image. Each has `least` or more."""
+    rng, users = stream(settings.seed, "label skew", domain), settings.users_per_domain
+    classes = np.unique(labels)
+    if settings.label_skew == "dirichlet":
+        parts = rng.dirichlet(np.full(users, settings.label_concentration), len(classes))
+    else:
+        parts = _holders(domain, len(classes), settings, rng)
+    owner = np.empty(len(labels), np.int64)
+    for label, part in zip(classes, parts, strict=True):
+        rows = np.flatnonzero(labels == label)
+        ends = np.rint(np.cumsum(part) / part.sum() * len(rows))
+        owner[rows] = np.searchsorted(ends, np.arange(len(rows)), side="right")
+
+    sizes = np.bincount(owner, minlength=users)
+    if settings.label_skew == "classes" and sizes.min() < least:
+        raise InputError(
+            f"with classes_per_user {settings.classes_per_user}, a user of {domain} gets "
+            f"{sizes.min()} training image(s), and needs {least}; lower users_per_domain"
+        )
+    # Drawing again until all have enough may never end, with many users or a low concentration.
+    while sizes.min() < least:
+        poorest, richest = sizes.argmin(), sizes.argmax()
+        owner[np.flatnonzero(owner == richest)[-1]] = poorest
+        sizes[[poorest, richest]] += 1, -1
+    return owner
+
+
+def _holders(
+    domain: str, classes: int, settings: Settings, rng: np.random.Generator
+) -> NDArray[np.float64]:
+    """1 where a class (a row) goes to a user. Each user takes the classes that the fewest hold."""
+    users, each = settings.users_per_domain, settings.classes_per_user
+    if each > classes or users * each < classes:
+        raise InputError(
+            f"classes_per_user is {each}, but {domain}'s {users} users share {classes} classes, "
+            f"so it must be {-(-classes // users)} to {classes}"
+        )
+    holds = np.zeros((classes, users))
+    for user in range(users):
+        holds[np.argsort(holds.sum(axis=1) + rng.random(classes))[:each], user] = 1
+    return holds

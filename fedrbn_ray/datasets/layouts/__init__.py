@@ -1,0 +1,1 @@
+"""The ways in which data is stored, one to a file. `loading.py` lists them."""

@@ -1,0 +1,53 @@
+"""Images and labels as arrays, in the shapes and types that people have them in."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrbn_ray.datasets.listing import flat_labels
+from fedrbn_ray.utils.errors import InputError
+
+
+def checked_images(
+    where: object, images: NDArray[Any], may_be_black: bool = False
+) -> NDArray[np.uint8]:
+    shape = images.shape
+    channel_axes = [axis for axis in (1, 3) if images.ndim == 4 and shape[axis] in (1, 3)]
+    if len(channel_axes) == 1:
+        images = np.moveaxis(images, channel_axes[0], 3)
+        images = images[..., 0] if images.shape[3] == 1 else images
+    if (len(shape) != 3 and len(channel_axes) != 1) or not images.size:
+        raise InputError(
+            f"{where}: images must have the shape (N, H, W), (N, H, W, C) or (N, C, H, W) with "
+            f"1 or 3 channels, not {shape}"
+        )
+    if images.dtype == np.uint8:
+        if not may_be_black:
+            check_not_black(where, images)
+        return images
+    if images.dtype.kind != "f" or not 0 <= images.min() <= images.max() <= 1:
+        span = f" from {images.min():g} to {images.max():g}" if images.dtype.kind in "iuf" else ""
+        raise InputError(
+            f"{where}: images must be uint8, or floats in [0, 1], not {images.dtype}{span}"
+            + (
+                "; leave any normalisation out, as the model does it"
+                if images.dtype.kind == "f" and bool(images.min() < 0)
+                else ""
+            )
+        )
+    return np.asarray(np.rint(images * np.float32(255)), np.uint8)
+
+
+def check_not_black(where: object, images: NDArray[np.uint8]) -> None:
+    if images.max() <= 1:
+        raise InputError(f"{where}: uint8 images run from 0 to 255, and these would be black")
+
+
+def checked_labels(where: object, labels: NDArray[Any], count: int) -> NDArray[Any]:
+    labels = flat_labels(where, labels, count)
+    if labels.dtype.kind in "US":
+        return labels.astype(str)
+    if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels == labels // 1)).all():
+        raise InputError(f"{where}: labels must be whole numbers or names")
+    return labels.astype(np.int64)

@@ -1,0 +1,114 @@
+"""Image folders: `<domain>/<class>/*`, or `<domain>/{train,test}/<class>/*`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedrbn_ray.datasets.benchmarks import in_order
+from fedrbn_ray.datasets.dataset import DomainImages, Split
+from fedrbn_ray.datasets.listing import (
+    Listing,
+    check_not_a_split,
+    make_listing,
+    shuffled,
+    visible,
+    with_test_split,
+)
+from fedrbn_ray.utils.errors import InputError
+
+FOLDERS = "image folders"
+
+_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+
+
+def read_image_folders(root: Path) -> Listing | None:
+    # Read as domains, `train` and `test` would both be trained on.
+    if _parts(root):
+        return read_one_domain(root)
+    folders = _folders(root)
+    if len(folders) > 1:  # A lone folder may wrap the domains themselves.
+        folders = {name: _unwrapped(folder) for name, folder in folders.items()}
+    return _read(folders)
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unzipping leaves `amazon/amazon/<class>`, and Office-31 has `amazon/images/<class>`."""
+    inner = list(_folders(folder).values())
+    wraps = len(inner) == 1 and not any(map(_is_photo, visible(folder)))
+    return inner[0] if wraps and not _is_domain(folder) and _is_domain(inner[0]) else folder
+
+
+def read_one_domain(root: Path) -> Listing | None:
+    """`<class>/*`, with no folder for the domain."""
+    return _read({root.resolve().name: root})
+
+
+def _read(folders: dict[str, Path]) -> Listing | None:
+    if not any(map(_is_domain, folders.values())):
+        return None
+    others: list[Path] = []
+    sources = {name: _domain(name, folders[name], others) for name in in_order(folders)}
+    notes = [
+        f"{len(others):,} file(s) of no known image type were left out, such as {o}"
+        for o in others[:1]
+    ]
+    return make_listing(FOLDERS, sources, notes=notes)
+
+
+def _folders(folder: Path) -> dict[str, Path]:
+    return {path.name: path for path in visible(folder) if path.is_dir()}
+
+
+def _parts(folder: Path) -> dict[str, Path]:
+    """The splits of a domain that has them. A class may be called `train` too, but holds photos."""
+    return {
+        _PARTS[name.lower()]: path
+        for name, path in _folders(folder).items()
+        if name.lower() in _PARTS and _folders(path)
+    }
+
+
+def _is_photo(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not path.is_dir()
+
+
+def _is_domain(folder: Path) -> bool:
+    return any(
+        _is_photo(path)
+        for part in _parts(folder).values() or [folder]
+        for label in _folders(part).values()
+        for path in visible(label)
+    )
+
+
+def _domain(name: str, folder: Path, others: list[Path]) -> DomainImages:
+    parts = _parts(folder)
+    if not parts:
+        check_not_a_split(name, folder)
+        return with_test_split(name, _split(folder, others))
+    for path in visible(folder):
+        if (path.is_dir() or _is_photo(path)) and path not in parts.values():
+            raise InputError(
+                f"{path} lies beside train/ and test/ and would be lost; move it into train/, "
+                "from which validation images are drawn too"
+                + (", or rename it to test" if "test" not in parts else "")
+            )
+    if "train" not in parts:
+        raise InputError(f"{folder} has test/ but no train/")
+    pool = _split(parts["train"], others)
+    if "test" not in parts:
+        return with_test_split(name, pool)
+    return DomainImages(shuffled(name, pool), _split(parts["test"], others))
+
+
+def _split(folder: Path, others: list[Path]) -> Split:
+    photos: list[Path] = []
+    for entry in visible(folder):
+        for path in visible(entry) if entry.is_dir() else [entry]:
+            if path.is_dir() or (path is entry and _is_photo(path)):
+                raise InputError(f"{path} is out of place: expected {folder}/<class>/<image>")
+            (photos if _is_photo(path) else others).append(path)
+    if not photos:
+        raise InputError(f"{folder} holds no images: expected {folder}/<class>/<image>")
+    return Split(np.array(photos, object), np.array([path.parent.name for path in photos]))

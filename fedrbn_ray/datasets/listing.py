@@ -1,0 +1,163 @@
+"""What a data set holds, before any photo is decoded."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrbn_ray.config.values import limit, nearest
+from fedrbn_ray.datasets.dataset import Domain, DomainImages, Split
+from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.randomness import stream
+from fedrbn_ray.utils.text import decoded
+
+DIGITS = tuple("0123456789")
+TEST_SHARE = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    layout: str
+    domains: tuple[Domain, ...]
+    classes: tuple[str, ...]
+    labels: NDArray[np.int64]
+    images: Sequence[Any]  # Arrays, or the paths of photos.
+    notes: Sequence[str] = ()
+
+    @property
+    def photos(self) -> bool:
+        return isinstance(self.images[0], Path)
+
+    def missing(self) -> str | None:
+        """One message for all the photos that are listed but not there."""
+        absent = [path for path in self.images if not path.is_file()] if self.photos else []
+        if not absent:
+            return None
+        return (
+            f"{len(absent):,} of the {len(self.images):,} listed images are missing, "
+            f"such as {absent[0]}"
+        )
+
+    def check_first(self, pool_images: int | str) -> None:
+        """The first images of a pool that is sorted by class would hold only some classes."""
+        for domain in self.domains:
+            labels = self.labels[domain.pool]
+            taken = limit(pool_images, len(labels))
+            expected = np.bincount(labels) * taken / len(labels)
+            # A shuffled pool misses a class that it expects 15 of once in three million times.
+            if lost := set(np.flatnonzero(expected >= 15)) - set(labels[:taken]):
+                raise InputError(
+                    f"the first {taken} images of {domain.name} hold no "
+                    f"{self.classes[min(lost)]!r}, as if they were sorted by class; shuffle "
+                    "them, or pass --pool-images all"
+                )
+
+
+def make_listing(
+    layout: str,
+    sources: Mapping[str, DomainImages],
+    classes: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+) -> Listing:
+    """Labels are matched by name, so that they agree across domains that lack a class."""
+    domains, start = [], 0
+    for name, (pool, test) in sources.items():
+        middle = start + len(pool.labels)
+        end = middle + len(test.labels)
+        if not start < middle < end:
+            lacks = "test images" if middle > start else "training images"
+            raise InputError(f"the domain {name} has no {lacks}")
+        domains.append(Domain(decoded(name), range(start, middle), range(middle, end)))
+        start = end
+    splits = [split for source in sources.values() for split in source]
+    names = [_name(label) for split in splits for label in split.labels.tolist()]
+    number = {name: place for place, name in enumerate(classes or _classes(set(names)))}
+    labels = np.array([number[name] for name in names], np.int64)
+    images = [image for split in splits for image in split.images]
+    notes = [*map(decoded, notes), *_check_classes(domains, list(number), labels)]
+    return Listing(layout, tuple(domains), tuple(number), labels, images, notes)
+
+
+def _check_classes(
+    domains: Sequence[Domain], classes: Sequence[str], labels: NDArray[np.int64]
+) -> list[str]:
+    """Domains may lack a class, but so it also looks when they number their classes differently."""
+    pools = {domain.name: set(labels[domain.pool].tolist()) for domain in domains}
+    trained = set().union(*pools.values())
+    if untrained := set(labels.tolist()) - trained:
+        raise InputError(f"the class {classes[min(untrained)]!r} has test images only")
+    lacks = [
+        f"{name} lacks {classes[min(lost)]!r}"
+        + (f" and {len(lost) - 1} more" if len(lost) > 1 else "")
+        for name, pool in pools.items()
+        if (lost := trained - pool)
+    ]
+    return [f"the domains' classes differ: {'; '.join(lacks)}"] if lacks else []
+
+
+def check_not_a_split(name: str, path: object) -> None:
+    arranged = "<domain>/{train,test}/<class>/ or as one <domain>.npz"
+    if not isinstance(path, Path):
+        arranged = "{domain: {'train': ..., 'test': ...}}"
+    if {"test", "testing", "val", "valid", "validation", "eval"} & set(
+        re.findall("[a-z]+", name.lower())
+    ):
+        raise InputError(
+            f"{path} looks like a test split, but would be trained on as a domain; arrange the "
+            f"data as {arranged}, or rename it"
+        )
+
+
+def flat_labels(path: object, labels: NDArray[Any], images: int) -> NDArray[Any]:
+    if labels.shape not in ((images,), (images, 1)):
+        raise InputError(f"{path}: {images} images, but labels of shape {labels.shape}")
+    return labels.reshape(-1)
+
+
+def _name(label: object) -> str:
+    # macOS decomposes the accents in file names.
+    return unicodedata.normalize("NFC", decoded(str(label)))
+
+
+def _classes(names: set[str]) -> list[str]:
+    if len(names) < 2:
+        raise InputError(f"the data has only the class {min(names)!r}, and needs two or more")
+    spellings: dict[str, str] = {}
+    for name in sorted(names):
+        plain = " ".join(name.casefold().replace("_", " ").split())
+        plain = str(int(plain)) if plain.isdecimal() else plain
+        if (other := spellings.setdefault(plain, name)) != name:
+            raise InputError(f"the data has the classes {other!r} and {name!r}; spell them alike")
+    numbers = all(name.removeprefix("-").isdecimal() for name in names)
+    return sorted(sorted(names), key=int) if numbers else sorted(names)
+
+
+def shuffled(domain: str, split: Split) -> Split:
+    """Folders are sorted by class, and `pool_images` takes the first images."""
+    return split.take(stream(0, "pool order", domain).permutation(len(split.labels)))
+
+
+def with_test_split(domain: str, split: Split) -> DomainImages:
+    """A fifth of every class becomes the test split. It is the same under every `seed`."""
+    split = shuffled(domain, split)
+    is_test = np.zeros(len(split.labels), bool)
+    for label in np.unique(split.labels):
+        rows = np.flatnonzero(split.labels == label)
+        is_test[rows[-1 - np.arange(nearest(TEST_SHARE, len(rows)))]] = True
+    return DomainImages(split.take(~is_test), split.take(is_test))
+
+
+def visible(folder: Path) -> Iterator[Path]:
+    """A folder's entries in order, without what operating systems and archivers leave there."""
+    for path in sorted(folder.iterdir()):
+        junk = path.name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+        if junk or path.name.startswith("."):
+            continue
+        if not path.exists():  # It may well have been a whole domain.
+            raise InputError(f"{path} is a link to {path.readlink()}, which does not exist")
+        yield path

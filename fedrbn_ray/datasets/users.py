@@ -1,0 +1,128 @@
+"""Dividing each domain among its users, and choosing who can afford adversarial training."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.config.values import limit, nearest
+from fedrbn_ray.datasets.dataset import Domain
+from fedrbn_ray.datasets.label_skew import owners
+from fedrbn_ray.utils.errors import InputError, unknown
+from fedrbn_ray.utils.randomness import stream
+
+Rows = NDArray[np.int64]
+
+_LEAST_TRAIN = 2  # BatchNorm cannot train on one image.
+
+
+@dataclass(frozen=True, eq=False)
+class User:
+    id: int
+    domain: str
+    at: bool
+    train: Rows
+    val: Rows
+    test: Rows
+
+
+def make_users(
+    domains: Sequence[Domain], settings: Settings, labels: Rows | None = None
+) -> list[User]:
+    """Only label skew needs the data set's `labels`."""
+    at_domains = at_domain_names(domains, settings)
+    count = settings.users_per_domain
+    at_count = max(nearest(settings.at_ratio, count), settings.at_ratio > 0)
+    splits = {domain.name: _splits(domain, settings) for domain in domains}
+    _check_capacity(splits, settings)
+    users: list[User] = []
+    for name, rows in splits.items():
+        for place, (train, val, test) in enumerate(_shares(name, *rows, settings, labels)):
+            at = name in at_domains and place < at_count
+            users.append(User(len(users), name, at, train, val, test))
+    if isinstance(settings.users_per_round, int) and settings.users_per_round > len(users):
+        raise InputError(
+            f"users_per_round is {settings.users_per_round}, but there are {len(users)} users"
+        )
+    return users
+
+
+def at_domain_names(domains: Sequence[Domain], settings: Settings) -> list[str]:
+    names, wanted = [domain.name for domain in domains], settings.at_domains
+    if isinstance(wanted, tuple):
+        # macOS decomposes the accents in file names, and a keyboard does not.
+        typed = {unicodedata.normalize("NFC", name): name for name in names}
+        wanted = tuple(name if name in names else typed.get(name, name) for name in wanted)
+        for name in wanted:
+            if name not in names:
+                raise InputError(f"at_domains: {unknown('domain', name, names)}")
+        return [name for name in names if name in wanted]
+    if isinstance(wanted, str):
+        return names if wanted == "all" else names[: int(wanted.removeprefix("up-to-"))]
+    if str(wanted) in names and names[:wanted] != [str(wanted)]:
+        raise InputError(
+            f"at_domains is {wanted}, which is also a domain's name; write 'up-to-{wanted}' for "
+            f"the first {wanted}, or '{wanted},' for that one"
+        )
+    if wanted > len(names):
+        raise InputError(f"at_domains is {wanted}, but the data has {len(names)} domains")
+    return names[:wanted]
+
+
+def _shares(
+    name: str, train: Rows, val: Rows, test: Rows, settings: Settings, labels: Rows | None
+) -> Iterable[tuple[Rows, Rows, Rows]]:
+    count = settings.users_per_domain
+    if settings.label_skew != "none":
+        assert labels is not None
+        owner = owners(name, labels[train], settings, _LEAST_TRAIN)
+        trains, vals = [train[owner == user] for user in range(count)], np.array_split(val, count)
+    elif settings.share_sizes == "equal":
+        trains, vals = np.array_split(train, count), np.array_split(val, count)
+    else:
+        concentration = np.full(count, settings.size_concentration)
+        parts = stream(settings.seed, "share sizes", name).dirichlet(concentration)
+        trains, vals = _deal(train, parts, _LEAST_TRAIN), _deal(val, parts, int(len(val) >= count))
+    return zip(trains, vals, np.array_split(test, count), strict=True)
+
+
+def _deal(rows: Rows, parts: NDArray[np.float64], least: int) -> list[Rows]:
+    """Everyone gets `least`, and the rest goes by `parts`."""
+    rest = len(rows) - least * len(parts)
+    ends = np.rint(np.cumsum(parts) * rest).astype(int) + least * np.arange(1, len(parts) + 1)
+    return np.split(rows, ends[:-1])
+
+
+def _splits(domain: Domain, settings: Settings) -> tuple[Rows, Rows, Rows]:
+    rng = stream(settings.seed, "shares", domain.name)
+    first = domain.pool[: limit(settings.pool_images, len(domain.pool))]
+    pool = rng.permutation(np.asarray(first, np.int64))
+    # An image for every user, as long as that leaves each of them enough to train on.
+    least = min(settings.users_per_domain, len(pool) // (_LEAST_TRAIN + 1))
+    count = max(nearest(settings.val_ratio, len(pool)), least if settings.eval_every else 0)
+    val, train = np.split(pool, [count])
+    # Every seed is tested on the same images; only who holds them changes.
+    test = stream(0, "test images", domain.name).permutation(np.asarray(domain.test, np.int64))
+    return (
+        train[: limit(settings.max_train, len(train))],
+        val[: limit(settings.max_val, len(val))],
+        rng.permutation(test[: limit(settings.max_test, len(test))]),
+    )
+
+
+def _check_capacity(splits: dict[str, tuple[Rows, Rows, Rows]], settings: Settings) -> None:
+    needs = {"training": _LEAST_TRAIN, "validation": 1 if settings.eval_every else 0, "test": 1}
+    most, name, kind, images = min(
+        (len(rows) // needs[kind], name, kind, len(rows))
+        for name, split in splits.items()
+        for kind, rows in zip(needs, split, strict=True)
+        if needs[kind]
+    )
+    if settings.users_per_domain > most:
+        raise InputError(
+            f"users_per_domain is {settings.users_per_domain}, but {most} is the limit: "
+            f"{name} has {images} {kind} images, and a user needs {needs[kind]}"
+        )

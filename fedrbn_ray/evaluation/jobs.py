@@ -1,0 +1,107 @@
+"""One attack on one model, and what became of each image. All tables are made from these."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrbn_ray.config.evaluation import HUGE_EPSILON, Attack, pgd
+from fedrbn_ray.runs.layout import EVALUATION_FILES
+from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.store import Store
+from fedrbn_ray.utils.errors import InputError
+
+Flags = NDArray[np.bool_]
+
+_FOLDER = f"{EVALUATION_FILES}/images"
+_CURVE = (0.25, 0.5, 1, 2, 4)
+_CHECK_STEPS, _CHECK_QUERIES = 20, 300
+
+
+class Target(NamedTuple):
+    """A model under a threat model. Its test images come in one order, whatever attacks them."""
+
+    trial: str
+    rounds: int  # More of them make another model.
+    test_bn: str | None
+    threat_model: str
+    code: str | None  # The digest of the user's own model.
+
+
+@dataclass(eq=False)
+class Job:
+    target: Target
+    attack: Attack
+    samples: int | str  # A user's first N test images, or all.
+    check: bool  # Nobody asked for this attack, so it has no row in the summary.
+    users: int
+    place: int = 0  # In the order of asking.
+    chance: float = 0  # In percent: the share of its images that the commonest class has.
+    clean: dict[int, Flags] = field(default_factory=dict)
+    attacked: dict[int, Flags] = field(default_factory=dict)
+    warnings: set[str] = field(default_factory=set)
+
+    @cached_property
+    def key(self) -> str:
+        what = json.dumps([self.target, self.attack, self.samples, self.check])
+        return f"{self.attack.name}-{hashlib.sha256(what.encode()).hexdigest()[:16]}"
+
+    @property
+    def finished(self) -> bool:
+        return len(self.attacked) == self.users
+
+    def save(self, store: Store) -> None:
+        def text(flags: dict[int, Flags]) -> dict[int, str]:
+            return {
+                user: "".join("01"[bit] for bit in flags[user].tolist()) for user in sorted(flags)
+            }
+
+        content: dict[str, Any] = {"target": self.target._asdict(), "attack": self.attack._asdict()}
+        content |= {name: getattr(self, name) for name in _PLAIN}
+        content |= {"warnings": sorted(self.warnings)}
+        content |= {"clean": text(self.clean), "attacked": text(self.attacked)}
+        store.write(f"{_FOLDER}/{self.key}.json", json.dumps(content, indent=1).encode())
+
+
+_PLAIN = ("samples", "check", "users", "place", "chance")
+
+
+def stored_jobs(run: StoredRun) -> dict[str, Job]:
+    """Of the models that the run holds now."""
+    jobs = []
+    for name in (name for name in run.store.names(_FOLDER) if name.endswith(".json")):
+        try:
+            jobs.append(_parse(json.loads(run.read(f"{_FOLDER}/{name}"))))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{run.store}/{_FOLDER}/{name} is damaged; delete it") from None
+    current = {(name, trial["settings"]["rounds"]) for name, trial in run.trials.items()}
+    return {j.key: j for j in sorted(jobs, key=lambda j: j.place) if j.target[:2] in current}
+
+
+def _parse(content: dict[str, Any]) -> Job:
+    flags = {
+        name: {int(user): np.array([*bits]) == "1" for user, bits in content[name].items()}
+        for name in ("clean", "attacked")
+    }
+    target, attack = Target(**content["target"]), Attack(**content["attack"])
+    job = Job(target, attack, **{name: content[name] for name in _PLAIN})
+    job.clean, job.attacked, job.warnings = (
+        flags["clean"],
+        flags["attacked"],
+        {*content["warnings"]},
+    )
+    return job
+
+
+def checks(target: Target, epsilon: float, images: int, users: int) -> list[Job]:
+    """RA against ε, up to a huge one, and a black-box attack to set beside PGD."""
+    epsilon = epsilon or 8 / 255
+    radii = [share * epsilon for share in _CURVE if share * epsilon < HUGE_EPSILON]
+    attacks = [pgd(radius, _CHECK_STEPS) for radius in (*radii, HUGE_EPSILON)]
+    attacks.append(Attack("square", epsilon, _CHECK_QUERIES))
+    return [Job(target, attack, math.ceil(images / users), True, users) for attack in attacks]

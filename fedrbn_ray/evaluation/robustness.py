@@ -1,0 +1,74 @@
+"""What the attacks on one model show together: the worst case, and signs of masked gradients."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+
+from fedrbn_ray.config.evaluation import HUGE_EPSILON
+from fedrbn_ray.config.wording import value_text
+from fedrbn_ray.evaluation.jobs import Flags, Job
+
+# Square lowers the margin and PGD raises the cross-entropy, so either wins a few images fairly.
+_MARGIN = 2
+
+
+def percent(flags: Flags) -> float:
+    return 100 * int(flags.sum()) / len(flags)
+
+
+def accuracy(by_user: Mapping[int, Flags]) -> float:
+    return fmean(map(percent, by_user.values()))
+
+
+def within(job: Job, others: Sequence[Job]) -> list[Job]:
+    """The attacks that were asked for, stay in the job's ball, and met all of its images."""
+    # Under `released` every attack lands far outside its ball, so the balls are not nested.
+    fits = operator.le if job.target.threat_model == "pixel" else operator.eq
+    return [
+        other
+        for other in others
+        if other is job
+        or (
+            not other.check
+            and other.attack.norm == job.attack.norm
+            and fits(other.attack.epsilon, job.attack.epsilon)
+            and all(len(other.attacked[k]) >= len(flags) for k, flags in job.attacked.items())
+        )
+    ]
+
+
+def worst_case(job: Job, others: Sequence[Job]) -> dict[int, Flags]:
+    """The job's images that are right, and that none of the attacks `within` it has turned."""
+    worst = {user: flags.copy() for user, flags in job.clean.items()}
+    for other in within(job, others):
+        for user, flags in worst.items():
+            flags &= other.attacked[user][: len(flags)]
+    return worst
+
+
+def signs_of_masking(jobs: Sequence[Job]) -> Iterator[str]:
+    """`jobs` are one model's."""
+    pgds = [job for job in jobs if job.attack.name == "pgd"]
+    for job in pgds:
+        if job.attack.epsilon == HUGE_EPSILON and accuracy(job.attacked) > job.chance:
+            yield (
+                f"gradients may be masked: RA stays at {accuracy(job.attacked):.1f} where PGD may "
+                f"change every pixel freely, and chance is {job.chance:.1f}"
+            )
+    for square in (job for job in jobs if job.attack.name == "square"):
+        rivals = [job for job in pgds if job.attack.epsilon == square.attack.epsilon]
+        scores = [
+            (_on_common_images(square, job), _on_common_images(job, square)) for job in rivals
+        ]
+        if scores and all(black < white - _MARGIN for black, white in scores):
+            black, white = min(scores, key=lambda pair: pair[1] - pair[0])
+            yield (
+                f"gradients may be masked: the black-box Square attack leaves RA {black:.1f} at "
+                f"ε={value_text('epsilon', square.attack.epsilon)}, and PGD {white:.1f}"
+            )
+
+
+def _on_common_images(job: Job, other: Job) -> float:
+    return accuracy(
+        {k: (flags & job.clean[k])[: len(other.attacked[k])] for k, flags in job.attacked.items()}
+    )

@@ -1,0 +1,92 @@
+"""The tables of `evaluate`, made anew from all jobs."""
+
+from collections.abc import Iterable, Sequence
+
+from fedrbn_ray.config.wording import attack_text
+from fedrbn_ray.evaluation.jobs import Job
+from fedrbn_ray.evaluation.robustness import accuracy, percent, signs_of_masking, within, worst_case
+from fedrbn_ray.runs.files import Row, csv_bytes
+from fedrbn_ray.runs.layout import (
+    EVALUATION_CHECKS,
+    EVALUATION_USERS,
+    EVALUATIONS,
+    RESULTS,
+    USERS,
+)
+from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.utils.grouping import grouped
+
+# Another device rounds differently, and may turn an image or two.
+_SA_DRIFT = 0.5
+
+
+class Evaluations:
+    def __init__(self, run: StoredRun, jobs: Sequence[Job]) -> None:
+        self._run = run
+        results = (row for trial in run.trials for row in run.rows(RESULTS, trial))
+        self._results = {(row["trial"], row["test_bn"]): row for row in results}
+        jobs = [job for job in jobs if job.finished and run.rows(RESULTS, job.target.trial)]
+        self._models = {each[0].target: each for each in grouped(jobs, lambda job: job.target)}
+        self._signs = {target: [*signs_of_masking(each)] for target, each in self._models.items()}
+        self._rows = {job: self._row(job) for job in jobs}
+
+    def write(self) -> None:
+        asked = [job for job in self._rows if not job.check]
+        tables = {
+            EVALUATIONS: [self._rows[job] for job in asked],
+            EVALUATION_USERS: [row for job in asked for row in self._user_rows(job)],
+            EVALUATION_CHECKS: self.checks(self._rows),
+        }
+        for name, rows in tables.items():
+            if rows:
+                self._run.store.write(name, csv_bytes(rows[0], rows))
+            else:
+                self._run.store.delete(name)
+
+    def of_models(self, jobs: Sequence[Job]) -> list[Row]:
+        """Every attack that was asked for on the models of `jobs`."""
+        targets, order = {job.target for job in jobs}, list(self._run.trials)
+        rows = [row for job, row in self._rows.items() if job.target in targets and not job.check]
+        return sorted(rows, key=lambda row: order.index(row["trial"]))
+
+    def checks(self, jobs: Iterable[Job]) -> list[Row]:
+        return [self._rows[job] for job in jobs if job.check and job in self._rows]
+
+    def _identity(self, job: Job) -> Row:
+        result, attack = self._run.rows(RESULTS, job.target.trial)[0], job.attack._asdict()
+        return (
+            {name: result[name] for name in ("trial", "method", "lambda", "seed")}
+            | {"attack": attack.pop("name"), "norm": job.attack.norm, **attack}
+            | {"threat_model": job.target.threat_model, "test_bn": job.target.test_bn}
+            | {"test_samples": job.samples, "code": job.target.code}
+        )
+
+    def _row(self, job: Job) -> Row:
+        sa, warnings = accuracy(job.clean), [*sorted(job.warnings), *self._signs[job.target]]
+        result = self._results.get((job.target.trial, job.target.test_bn or ""))
+        if result and job.samples == "all" and abs(sa - float(result["sa"])) > _SA_DRIFT:
+            warnings.append(
+                f"SA was {float(result['sa']):.1f} in the run, so this is another model"
+            )
+        rivals = within(job, self._models[job.target])
+        return self._identity(job) | {
+            "images": sum(map(len, job.attacked.values())),
+            "ra": accuracy(job.attacked),
+            "sa": sa,
+            "worst_ra": accuracy(worst_case(job, self._models[job.target])),
+            "worst_of": "; ".join(sorted({attack_text(self._identity(each)) for each in rivals})),
+            "warnings": "; ".join(
+                warning.replace("; ", ", ") for warning in dict.fromkeys(warnings)
+            ),
+        }
+
+    def _user_rows(self, job: Job) -> list[Row]:
+        worst, identity = worst_case(job, self._models[job.target]), self._identity(job)
+        users = {int(row["user"]): row for row in self._run.rows(USERS, job.target.trial)}
+        return [
+            identity
+            | {name: users[user][name] for name in ("user", "domain", "role")}
+            | {"images": len(worst[user]), "ra": percent(job.attacked[user])}
+            | {"sa": percent(job.clean[user]), "worst_ra": percent(worst[user])}
+            for user in sorted(worst)
+        ]

@@ -1,0 +1,172 @@
+"""Trying a method on made-up images before a run, to estimate its cost and find misused hooks.
+
+Made-up images prove nothing about an error that the user's code raises itself. So only our own
+checks refuse a method here, and any other error is left to the run, which has the real traceback.
+"""
+
+import dis
+import inspect
+import io
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.users import User
+from fedrbn_ray.federated.batches import Batches
+from fedrbn_ray.federated.cost import ROLES
+from fedrbn_ray.federated.federation import initial_state
+from fedrbn_ray.federated.local_epochs import local_epochs
+from fedrbn_ray.federated.messages import Broadcast, TrainTask
+from fedrbn_ray.federated.server import Server
+from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.methods.base import Method, Passes
+from fedrbn_ray.methods.registry import check_spelling, overrides
+from fedrbn_ray.methods.views import Step
+from fedrbn_ray.models.arrays import Tensors, to_arrays
+from fedrbn_ray.models.kernels.layers import Layer
+from fedrbn_ray.models.network import Network
+from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.text import listed
+from fedrbn_ray.utils.tracebacks import place
+
+_IMAGES = 4
+
+
+class _Guarded(Network):
+    """Refuses a pass that goes around it."""
+
+    _inside = False
+
+    def guard(self, image: tuple[int, ...]) -> None:
+        def check(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if not self._inside and any(getattr(x, "shape", ())[1:] == image for x in inputs):
+                raise InputError(
+                    "images went straight into step.f.module, which skips the normalisation and "
+                    "the choice of BN; call step.f, or step.f.snapshot() for a teacher"
+                )
+
+        for layer in self._module.modules():
+            layer.register_forward_pre_hook(check)
+
+    def _counted(self, backward: str, f: Layer, x: Tensor) -> Tensor:
+        with mock.patch.object(self, "_inside", True):
+            return super()._counted(backward, f, x)
+
+
+class _WatchedSpec(TrialSpec):
+    @property
+    def method(self) -> Method:
+        """An ordinary loop would clear the gradient after its attack, and ours does not."""
+        method = super().method
+        attack = method.attack
+
+        def watched(step: Step, *more: Any, **options: Any) -> Tensor:
+            before, attacked = _gradient(step.f), attack(step, *more, **options)
+            if _gradient(step.f) != before:
+                raise InputError(
+                    "attack adds to the weights' gradient; attack step.f.fixed(bn) instead"
+                )
+            return attacked
+
+        vars(method)["attack"] = watched
+        return method
+
+
+def _gradient(f: Network) -> list[float]:
+    return [float(p.grad.nan_to_num().norm()) for p in f.parameters.values() if p.grad is not None]
+
+
+class DrySteps:
+    """An ST user and an AT user, each in the first round and then in the last."""
+
+    def __init__(self, spec: TrialSpec, users: Sequence[User], num_classes: int) -> None:
+        settings = spec.settings.model_copy(update={"local_epochs": 1})
+        self._spec, self._users = _WatchedSpec(settings, spec.architecture), users
+        images = np.random.default_rng(0).random((_IMAGES, 3, *[settings.image_size] * 2))
+        self._dataset = Dataset(images, np.arange(_IMAGES) % num_classes, (), num_classes)
+        # FATAvg's stand in for those that cannot be tried. A role that nobody has costs nothing.
+        self.passes = [
+            Method._passes(spec.method, at, True)
+            if any(u.at == at for u in users)
+            else Passes(0, 0)
+            for at in (False, True)
+        ]
+        self.error: Exception | None = None
+        # Neither prints nor breakpoints, which would pass for the run's own.
+        with (
+            redirect_stdout(io.StringIO()),
+            mock.patch("pdb.set_trace"),
+            mock.patch("sys.breakpointhook"),
+        ):
+            try:
+                self._try()
+            except InputError as error:
+                raise InputError(f"the method {settings.method}: {error}{place(error)}") from error
+            except Exception as error:
+                self.error = error
+
+    def _try(self) -> None:
+        spec, method = self._spec, self._spec.method
+        state, names = initial_state(spec, self._users)
+        tensors = state.shared | state.local[0]
+        if is_reference(spec.settings.method):
+            check_spelling(spec.settings.method)
+        # With settings of its own, a sweep may well turn the hook off.
+        if overrides(method, "stays_local") and not (
+            spec.settings.own or any(map(method.stays_local, tensors))
+        ):
+            raise InputError(f"stays_local keeps none of {listed(list(tensors))}")
+        server = Server(spec, self._users, names, state)
+        users = server.select_users(state)
+        weights, broadcast = server.aggregation_weights(users), server.broadcast(state)
+        by_role = {user.at: user for user in [*server.view(state).users, *users]}
+        for task in server.tasks(state, list(by_role.values()), weights[:1] * len(by_role)):
+            self._try_user(
+                broadcast, replace(task, user=replace(task.user, train=np.arange(_IMAGES)))
+            )
+
+    def _try_user(self, broadcast: Broadcast, task: TrainTask) -> None:
+        spec, role = self._spec, ROLES[task.user.at]
+        f, kept = spec.network(kind=_Guarded), Tensors()
+        assert isinstance(f, _Guarded)
+        f.guard(self._dataset.images.shape[1:])
+        start, passes = f.place(broadcast.shared | task.local), Counter[str]()
+        last = replace(task, calibrate=any(user.at for user in self._users))
+        adv, adv_moved = [name for name in start if name.endswith(".adv_var")], False
+        for round_, each in [(1, task), (spec.settings.rounds, last)]:
+            f.load(start)
+            sent = replace(broadcast, round=round_), each, f.place(broadcast.shared), kept
+            work = local_epochs(f, Batches(self._dataset, f.device), *sent).work
+            to_arrays(kept, "step.kept")
+            needed, paper, other = (
+                work[f"{role}.{k}"] / _IMAGES for k in ("needed", "paper", "other")
+            )
+            self.passes[task.user.at] = Passes(needed, paper, round(other))
+            passes += f.passes + Counter(attacked_rounds=int(f.passes["attack"] > 0))
+            adv_moved |= any(not f.tensors()[name].equal(start[name]) for name in adv)
+        hook = getattr(spec.method, f"{role}_loss")
+        if passes["forward"] and not passes["backward"] and _lacks_return(hook):
+            raise InputError(f"{role}_loss leaves no gradient; is a `return` missing?")
+        if task.user.at and adv and passes["attacked_rounds"] == 2 and not adv_moved:
+            raise InputError(
+                "at_loss never updates BN_a, which the model is tested with; pass the attacked "
+                'images as step.f(images, "adv")'
+            )
+
+
+def _lacks_return(hook: Callable[..., object]) -> bool:
+    """Whether no batch at all could get a gradient from it."""
+    steps = list(dis.get_instructions(inspect.unwrap(hook)))
+    returns = any(
+        b.opname == "RETURN_VALUE" and a.opname != "LOAD_CONST" for a, b in pairwise(steps)
+    )
+    return not (returns or any(step.argval in ("backward", "grad") for step in steps))

@@ -1,0 +1,164 @@
+"""The flow of `evaluate`: find the jobs that are left, attack their users, write tables."""
+
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedrbn_ray.backends.base import Backend
+from fedrbn_ray.backends.choice import open_backend
+from fedrbn_ray.backends.failures import explain
+from fedrbn_ray.config.evaluation import Evaluation
+from fedrbn_ray.config.layers import Layer, validate
+from fedrbn_ray.config.schema import Launch
+from fedrbn_ray.config.values import limit
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.users import make_users
+from fedrbn_ray.evaluation.jobs import Job, Target, checks, stored_jobs
+from fedrbn_ray.evaluation.stored_model import code_digest, load_model, tested_bn
+from fedrbn_ray.evaluation.tables import Evaluations
+from fedrbn_ray.federated.messages import AttackTask, Broadcast, Clients
+from fedrbn_ray.reporting.attacks import epsilon_figure, print_attacks
+from fedrbn_ray.runs.layout import EVALUATION_FIGURE, EVALUATION_FILES, EVALUATIONS, LOG, USERS
+from fedrbn_ray.runs.lock import sole_writer
+from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.store import Folder
+from fedrbn_ray.utils.errors import EvaluationError, InputError, StorageError, require
+from fedrbn_ray.utils.grouping import grouped
+from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.process_state import as_in_a_new_process
+from fedrbn_ray.utils.terminal import make_console, progress_bar
+
+_SECONDS_BETWEEN_SAVES = 2
+
+
+@as_in_a_new_process()
+def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
+    asked = validate(Evaluation, [Layer(given, source)], without=Launch.names("resources"))
+    launch = validate(Launch, [Layer(given, source)], without=Evaluation.names())
+    run = StoredRun(where)
+    run.finished(asked.trial)
+    if "autoattack" in asked.attack:
+        require("pyautoattack", "--attack autoattack", extra="autoattack")
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(sole_writer(run.store))
+        except StorageError as error:
+            raise InputError(str(error)) from None
+        known = stored_jobs(run)
+        place = 1 + max((job.place for job in known.values()), default=0)
+        wanted: list[Job] = []
+        for job in (job for trial in run.finished(asked.trial) for job in _jobs(run, trial, asked)):
+            job.place = place + len(wanted)
+            wanted.append(known.setdefault(job.key, job))
+        console = make_console()
+        if left := [job for job in dict.fromkeys(wanted) if not job.finished]:
+            _attack(run, asked, left, open_backend(launch, stack), stack)
+            console.print()
+        tables = Evaluations(run, list(known.values()))
+        tables.write()
+        if figure := epsilon_figure(tables.checks(known.values())):
+            run.store.write(EVALUATION_FIGURE, figure)
+        else:
+            run.store.delete(EVALUATION_FIGURE)
+    print_attacks(console, tables.of_models(wanted), tables.checks(wanted))
+    console.print(f"\nFiles: {run.store}/{EVALUATIONS}, and {EVALUATION_FILES}/ beside it")
+
+
+def _jobs(run: StoredRun, trial: str, asked: Evaluation) -> list[Job]:
+    settings, entry = run.settings(trial), run.trials[trial]
+    threat_model = asked.threat_model or settings.threat_model
+    if settings.normalize == "none":
+        threat_model = "pixel"  # The two are the same on unscaled images.
+    if threat_model == "released" and not set(asked.attack) <= {"fgsm", "pgd"}:
+        raise InputError(
+            f"{trial} would be attacked under the threat model 'released', which only fgsm and "
+            "pgd can follow; pass --threat-model pixel"
+        )
+    code = code_digest(run, trial, asked)
+    target = Target(
+        trial, settings.rounds, tested_bn(run, trial, asked.test_bn), threat_model, code
+    )
+    most = max(int(row["test_images"]) for row in run.rows(USERS, trial))
+    samples = asked.test_samples if limit(asked.test_samples, most) < most else "all"
+    jobs = [Job(target, each, samples, False, entry["users"]) for each in asked.attacks(settings)]
+    if asked.check_samples and threat_model == "pixel":
+        images = min(asked.check_samples, limit(samples, most) * entry["users"])
+        jobs += checks(target, settings.epsilon, images, entry["users"])
+    return jobs
+
+
+def _attack(
+    run: StoredRun, asked: Evaluation, jobs: Sequence[Job], backend: Backend, stack: ExitStack
+) -> None:
+    by_target = grouped(jobs, lambda job: job.target)
+    dataset = run.dataset(run.settings(jobs[0].target.trial), asked.data)
+    # Each is loaded here once, so that bad weights are refused before hours of work.
+    sizes, by_code = [], defaultdict(list)
+    for each in by_target:
+        model = load_model(run, each[0].target.trial, asked)
+        sizes.append(sum(array.nbytes for array in (model.shared | model.local[0]).values()))
+        name = model.spec.settings.model
+        by_code[name if is_reference(name) else ""].append(each)  # Own code gets actors of its own.
+    total, done = sum(job.users for job in jobs), sum(len(job.attacked) for job in jobs)
+    plan = backend.size_attacks(max(sizes), total - done)
+    local = run.store.path if isinstance(run.store, Folder) else None
+    log = (local or Path(stack.enter_context(tempfile.TemporaryDirectory()))) / LOG
+    if done:
+        print(f"Resuming: {done} of {total} attacks on users are done")
+
+    with backend.running(dataset, log), progress_bar("Attacks on users", total, done) as advance:
+        try:
+            for code, models in by_code.items():
+                with backend.clients(plan, code) as clients:
+                    for each in models:
+                        _attack_model(run, asked, each, dataset, clients, advance)
+        except (InputError, StorageError):
+            raise
+        except Exception as error:
+            failure = explain(error)
+            backend.console.print(failure.traceback, end="")
+            raise EvaluationError(f"{failure}; the same command goes on from here") from error
+
+
+def _attack_model(
+    run: StoredRun,
+    asked: Evaluation,
+    jobs: Sequence[Job],
+    dataset: Dataset,
+    clients: Clients,
+    advance: Callable[[int], None],
+) -> None:
+    target, by_key = jobs[0].target, {job.key: job for job in jobs}
+    model = load_model(run, target.trial, asked, target.threat_model)
+    users = make_users(dataset.domains, model.spec.settings, dataset.labels)
+    tasks = []
+    for job in jobs:
+        rows = [user.test[: limit(job.samples, len(user.test))] for user in users]
+        labels = dataset.labels[np.concatenate(rows)]
+        job.chance = 100 * int(np.bincount(labels).max()) / len(labels)
+        job.warnings.update(model.warnings)
+        tasks += [
+            AttackTask(job.key, k, rows[k], model.local[k], model.bn, job.attack)
+            for k in range(len(users))
+            if k not in job.attacked
+        ]
+    unsaved, due = set[Job](), 0.0
+    try:
+        for result in clients.attack(Broadcast(model.spec, model.shared, model.round), tasks):
+            unsaved.add(job := by_key[result.job])
+            job.warnings |= result.warnings
+            job.clean[result.user] = np.array(result.clean)
+            job.attacked[result.user] = np.array(result.attacked)
+            advance(1)
+            while unsaved and time.monotonic() > due:
+                unsaved.pop().save(run.store)
+                due = 0 if unsaved else time.monotonic() + _SECONDS_BETWEEN_SAVES
+    finally:
+        for job in unsaved:
+            job.save(run.store)

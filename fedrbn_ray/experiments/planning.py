@@ -1,0 +1,167 @@
+"""From a sweep's points to its trials: checked against the data, merged, named and costed."""
+
+import hashlib
+import re
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fedrbn_ray.config.catalogue import PAPER_METHODS
+from fedrbn_ray.config.schema import MAKES_USERS, OWN, Settings, switched_off
+from fedrbn_ray.datasets.dataset import Domain
+from fedrbn_ray.datasets.users import Rows, User, at_domain_names, make_users
+from fedrbn_ray.experiments.estimates import Costs
+from fedrbn_ray.methods.base import Method
+from fedrbn_ray.methods.registry import (
+    ignored_settings,
+    make_method,
+    unread_settings,
+    with_own_settings,
+)
+from fedrbn_ray.runs.records import LeftOut, Point, Trial
+from fedrbn_ray.utils.errors import TooLargeError
+from fedrbn_ray.utils.tracebacks import user_code
+
+
+class _Identity(NamedTuple):
+    key: Hashable  # Equal for settings that must train the same model.
+    method: Method
+    users: list[User]
+    point: Point
+    effective: dict[str, Any]
+
+
+def without_too_large(points: Sequence[Settings]) -> tuple[list[Settings], list[LeftOut]]:
+    """The points whose method takes images of their size, unless there are none."""
+    kept, left_out = [], {}
+    for settings in points:
+        try:
+            if settings.method in PAPER_METHODS:
+                make_method(settings)
+            kept.append(settings)
+        except TooLargeError as error:
+            left_out[settings.method] = LeftOut(settings.method, str(error))
+    return kept or list(points), list(left_out.values())
+
+
+class Planner:
+    """Points that must train the same model are one trial. Names hold `named`, varied or not."""
+
+    def __init__(
+        self,
+        domains: Sequence[Domain],
+        num_classes: int,
+        labels: Rows | None = None,
+        named: Collection[str] = (),
+    ) -> None:
+        self._domains, self._labels, self._named = domains, labels, named
+        self.costs = Costs(num_classes)
+        self._trials: dict[Hashable, Trial] = {}
+        self._keys: dict[str, list[Hashable]] = {}  # By point.
+
+    def plan(self, points: Sequence[Settings], undrawn: Sequence[str] = ()) -> list[Trial]:
+        """The trials of these points and of all earlier ones."""
+        for point, settings in zip(points, with_own_settings(points, undrawn), strict=True):
+            if repr(point) not in self._keys:
+                self._keys[repr(point)] = [
+                    *map(self._add, _with_each_domain(settings, self._domains))
+                ]
+        names = _names([trial.effective for trial in self._trials.values()], self._named)
+        for key, name in zip(self._trials, names, strict=True):
+            self._trials[key] = replace(self._trials[key], name=name)
+        return list(self._trials.values())
+
+    def answering(self, points: Sequence[Settings]) -> list[Trial]:
+        return [self._trials[key] for point in points for key in self._keys.get(repr(point), ())]
+
+    def same_model(self, settings: Settings) -> Trial | None:
+        """The planned trial that trains the same model as these settings would."""
+        (complete,) = with_own_settings([settings])
+        return self._trials.get(self._identify(complete).key)
+
+    def _identify(self, settings: Settings) -> _Identity:
+        with user_code(f"cannot make the method {settings.method}"):
+            method = make_method(settings)
+        users = make_users(self._domains, settings, self._labels)
+        at_users = sum(user.at for user in users)
+        asked = _asked(method, settings, self._domains)
+        ignored = ignored_settings(method, settings, at_users, len(users) - at_users)
+        point = Point(asked, _test_bn(method, settings, at_users, ignored))
+        effective = asked | dict.fromkeys(ignored | {"test_bn"})
+        if not at_users:
+            effective["at_domains"] = None
+
+        merged = set(MAKES_USERS) - set(method.reads)
+        key = (_digest(users), *(value for name, value in effective.items() if name not in merged))
+        return _Identity(key, method, users, point, effective)
+
+    def _add(self, settings: Settings) -> Hashable:
+        key, method, users, point, effective = self._identify(settings)
+        if not (trial := self._trials.get(key)):
+            at_users = sum(user.at for user in users)
+            cost, weight_bytes = self.costs(method, settings, users)
+            extendable = settings.lr_schedule == "constant" and "rounds" not in method.reads
+            trial = Trial(
+                "", settings, effective, (), len(users), at_users, *cost, weight_bytes, extendable
+            )
+        if settings.test_bn == "adv":  # What the saved weights are, if any point asks for it.
+            trial = replace(trial, settings=trial.settings.model_copy(update={"test_bn": "adv"}))
+        if point not in trial.points:
+            trial = replace(trial, points=(*trial.points, point))
+        self._trials[key] = trial
+        return key
+
+
+def _with_each_domain(settings: Settings, domains: Sequence[Domain]) -> list[Settings]:
+    if settings.at_domains != "each":
+        return [settings]
+    return [settings.model_copy(update={"at_domains": (domain.name,)}) for domain in domains]
+
+
+def _asked(method: Method, settings: Settings, domains: Sequence[Domain]) -> dict[str, Any]:
+    unread = unread_settings(method, settings) | switched_off(settings.model_dump())
+    names = at_domain_names(domains, settings)
+    at_domains = "all" if len(names) == len(domains) else ",".join(names)
+    return settings.model_dump() | {"at_domains": at_domains} | dict.fromkeys(unread)
+
+
+def _test_bn(method: Method, settings: Settings, at_users: int, ignored: set[str]) -> str | None:
+    """The plainest test-time BN that gives what was asked for."""
+    asked = settings.test_bn
+    if not method.dual_bn:
+        return None
+    if not at_users:
+        return "clean"
+    return "adv" if asked == "adv-uniform" and "temperature" in ignored else asked
+
+
+def _digest(users: Sequence[User]) -> bytes:
+    digest = hashlib.sha256()
+    for user in users:
+        for rows in (user.train, user.val, user.test):
+            digest.update(f"{user.at},{len(rows)};".encode() + rows.tobytes())
+    return digest.digest()
+
+
+def _names(trials: list[dict[str, Any]], named: Collection[str]) -> list[str]:
+    """Like `fedrbn_lambda=0.5_seed=0`: the method, whatever the sweep varies, and the seed."""
+    varied = [
+        key
+        for key in dict.fromkeys(key for trial in trials for key in trial)
+        if key not in ("method", "seed")
+        and (key in named or len({trial.get(key) for trial in trials} - {None}) > 1)
+    ]
+    short = {trial["method"]: trial["method"].rpartition(":")[2] for trial in trials}
+    if "method" in named or len({name.lower() for name in short.values()}) < len(short):
+        short = {method: method for method in short}
+    names: dict[str, str] = {}
+    for trial in trials:
+        keys = [key for key in (*varied, "seed") if trial.get(key) is not None]
+        parts = [f"{key.removeprefix(OWN)}={trial[key]}" for key in keys]
+        name = "_".join([short[trial["method"]], *(part.removesuffix(".0") for part in parts)])
+        # A name is also a folder's, on a disk that may ignore case.
+        name = re.sub(r"[^\w.=+-]", "+", name, flags=re.ASCII)[:200]
+        if name.lower() in names:
+            name += f"_{len(names)}"
+        names[name.lower()] = name
+    return list(names.values())

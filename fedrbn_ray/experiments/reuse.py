@@ -1,0 +1,123 @@
+"""`--reuse`: a trial takes the last checkpoint of its match, and is then only tested.
+
+A match is a finished trial of another run that trained the same model.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from fedrbn_ray.datasets.listing import Listing
+from fedrbn_ray.experiments.planning import Planner
+from fedrbn_ray.federated.reports import RoundReport
+from fedrbn_ray.runs.checkpoints import Checkpoints, release
+from fedrbn_ray.runs.layout import ROUNDS
+from fedrbn_ray.runs.provenance import domain_sizes
+from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.records import Trial
+from fedrbn_ray.runs.writer import RunWriter
+from fedrbn_ray.utils.errors import InputError, StorageError
+from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.source import SOURCE, source_digest
+
+
+class Match(NamedTuple):
+    run: StoredRun
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name} of {self.run.store}"
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What must be the same besides the settings."""
+
+    listing: Listing
+    fingerprint: str | None  # A dry run decodes no image, and has none.
+    device: str
+
+    def same_data(self, data: Mapping[str, Any]) -> bool:
+        shape = [*data["domains"].items()], data["classes"]
+        ours = [*domain_sizes(self.listing.domains).items()], list(self.listing.classes)
+        return shape == ours and self.fingerprint in (None, data["fingerprint"])
+
+    def difference(self, trial: Mapping[str, Any]) -> str | None:
+        for package in ("fedrbn-ray", "torch"):  # A later release may have corrected a result.
+            if trial.get("packages", {}).get(package) != version(package):
+                return f"another release of {package}"
+        if trial["packages"].get(SOURCE) != source_digest():
+            return "a change to fedrbn-ray's source"
+        # Its digest misses the files that it reads, and the values inside its objects.
+        if any(is_reference(trial["settings"][name]) for name in ("method", "model")):
+            return "a method or model of your own"
+        if {actor["device"] for actor in trial.get("actors", [])} != {self.device}:
+            return "another kind of device"
+        return None
+
+
+def find_matches(
+    runs: Sequence[StoredRun], trials: Sequence[Trial], planner: Planner, conditions: Conditions
+) -> tuple[dict[str, Match], list[str]]:
+    """The first match of each trial that has one, and a line on each run."""
+    matches: dict[str, Match] = {}
+    wanted, lines = {trial.name for trial in trials}, []
+    for run in runs:
+        before, refused = len(matches), set()
+        if not conditions.same_data(run.manifest["data"]):
+            refused.add("other data")
+        for name in () if refused else _candidates(run, trials):
+            if difference := conditions.difference(run.trials[name]):
+                refused.add(difference)
+                continue
+            settings = run.settings(name).model_copy(update={"data": trials[0].settings.data})
+            if (trial := planner.same_model(settings)) and trial.name in wanted:
+                matches.setdefault(trial.name, Match(run, name))
+        if len(matches) == before and not refused:
+            refused.add("other settings, or no trial that is still needed")
+        why = f" (passed over for {' or '.join(sorted(refused))})" if refused else ""
+        lines.append(f"Reuse:  {len(matches) - before} trial(s) of {run.store}{why}")
+    return matches, lines
+
+
+def _candidates(run: StoredRun, trials: Sequence[Trial]) -> Iterator[str]:
+    """Those that are worth dividing the data among users for."""
+
+    def outline(settings: Mapping[str, Any]) -> tuple[Any, ...]:
+        return tuple(settings.get(name) for name in ("method", "model", "seed", "rounds"))
+
+    outlines = [outline(trial.settings.model_dump()) for trial in trials]
+    for name, stored in run.trials.items():
+        if stored["status"] == "finished" and outline(stored["settings"]) in outlines:
+            yield name
+
+
+def take_over(match: Match, trial: Trial, folder: RunWriter) -> list[RoundReport]:
+    """Copies the match's rounds and last checkpoint, and returns the rounds."""
+    run, name = match
+    fingerprint, last = run.manifest["data"]["fingerprint"], trial.settings.rounds
+    theirs = Checkpoints(run.store, run.trials[name]["folder"], run.settings(name), fingerprint)
+    try:
+        checkpoint = theirs.load(lambda _: None)
+        reports = [RoundReport.from_row(row) for row in run.rows(ROUNDS, name)]
+    except StorageError as error:
+        raise InputError(str(error)) from None
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise InputError(f"its {ROUNDS} is damaged") from None
+    if not (checkpoint and checkpoint.last.round == last):
+        raise InputError("its last checkpoint is gone or damaged")
+    # The manifest names what finished it, and a resume may have changed that.
+    if not all(each.startswith(release()) for each in theirs.trained_with):
+        raise InputError("some of its rounds are another release's, or of changed source")
+    if [report.round for report in reports] != list(range(1, last + 1)):
+        raise InputError(f"its {ROUNDS} lacks some rounds")
+
+    folder.on_rounds(trial, reports)  # As ever, a round is in the table before its checkpoint.
+    place = folder.files.store, folder.trial_folders[trial.name]
+    ours = Checkpoints(*place, trial.settings, fingerprint)
+    ours.trained_with = theirs.trained_with
+    ours.save(checkpoint, final=True)
+    how = " and ".join(sorted(theirs.trained_with))
+    folder.on_notice(trial, f"reused {match}, which trained with {how}")
+    return reports

@@ -1,0 +1,143 @@
+"""The flow of `train` and `tune`: check everything, then train, then print the table."""
+
+import itertools
+import shlex
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedrbn_ray.config.layers import ARGUMENTS
+from fedrbn_ray.config.request import Request
+from fedrbn_ray.config.spaces import Space
+from fedrbn_ray.datasets.loading import list_data, load_images
+from fedrbn_ray.experiments.search import Search, check_search
+from fedrbn_ray.reporting.results import gather
+from fedrbn_ray.reporting.tables import TABLES, print_tables
+from fedrbn_ray.runs.layout import LOG, MANIFEST, REPORT, REPORT_FILES
+from fedrbn_ray.runs.lock import sole_writer
+from fedrbn_ray.runs.manifest import parse_manifest
+from fedrbn_ray.runs.provenance import provenance
+from fedrbn_ray.runs.records import Observer, Trial
+from fedrbn_ray.runs.store import Folder, Store, open_store
+from fedrbn_ray.runs.writer import RunWriter, check_usable
+from fedrbn_ray.utils.errors import InputError, StorageError, require
+from fedrbn_ray.utils.terminal import make_console
+from fedrbn_ray.utils.text import printable
+
+
+class Ended(NamedTuple):
+    out: str
+    finished: bool  # Every trial.
+    first_error: Exception | None = None  # If it arose in this process.
+
+
+def run_experiment(
+    request: Request, dry_run: bool, resume: bool, observers: Sequence[Observer] = ()
+) -> Ended:
+    launch, space, first = request.launch, request.space, request.extremes[0]
+    if resume and launch.out is None:
+        raise InputError("--resume needs --out, the run to continue")
+    out = launch.out or new_folder(space.name if space else "train")
+    store = open_store(out)
+    check_usable(store, resume)
+    if not space and first.at_domains == "each":
+        raise InputError("at_domains 'each' makes a trial for each domain, so it needs tune")
+    check_search(request)
+    for tracker in launch.trackers:
+        require(tracker, f"--track {tracker}", extra=tracker)
+    stored = store.read(MANIFEST) if resume else None
+    search = Search(request, parse_manifest(stored, store).get("search") if stored else None)
+
+    listing = list_data(first.data)
+    for pool_images in {settings.pool_images for settings in request.extremes}:
+        listing.check_first(pool_images)
+
+    # Only now, so that the mistakes above are reported without the wait for torch.
+    from fedrbn_ray.backends.choice import open_backend
+    from fedrbn_ray.experiments.sweep import Sweep
+    from fedrbn_ray.utils.process_state import as_in_a_new_process
+
+    with as_in_a_new_process(), ExitStack() as stack:
+        sweep = Sweep(request, search, listing)
+        backend = open_backend(launch, stack, request.extremes if sweep.asha else ())
+        plan = backend.size_trials(sweep.trials)
+        if dry_run:
+            sweep.print_dry_run(plan)
+            return Ended(out, True)
+
+        dataset = load_images(listing, first.image_size)
+        sweep.listing = replace(listing, notes=[*listing.notes, *dataset.overlap_notes()])
+        hardware = {"nodes": [node._asdict() for node in backend.nodes], **asdict(plan)}
+        hardware["backend"] = launch.backend
+        arguments = [] if request.source == ARGUMENTS else sys.argv[1:]
+        about = sweep.about() | provenance(sweep.listing, dataset, hardware, arguments)
+        folder = _claim(store, sweep.trials, about, resume, stack)
+        shown = (out if isinstance(store, Folder) else str(store)).rstrip("/")
+        finished = False
+        try:
+            sweep.run(backend, dataset, folder, observers)
+            finished = folder.finished
+        finally:
+            if not finished:
+                backend.console.print(
+                    printable(f"To go on: {_resume_command(request, out, resume)}")
+                )
+            _print_results(folder.path, shown, space)
+            with suppress(StorageError):
+                folder.files.upload(LOG)
+        if space:  # Not after Ctrl-C, which should end the command at once.
+            from fedrbn_ray.reporting.report import write_report  # Matplotlib is slow to load.
+
+            write_report(gather([folder.path]))
+            folder.files.upload(REPORT, REPORT_FILES)
+            backend.console.print(printable(f"Report: {shown}/{REPORT}"))
+    return Ended(out, finished, backend.first_error)
+
+
+def _claim(
+    store: Store, trials: list[Trial], about: dict[str, Any], resume: bool, stack: ExitStack
+) -> RunWriter:
+    try:
+        stack.enter_context(sole_writer(store))
+        if isinstance(store, Folder):
+            return RunWriter(store.path, trials, about, resume)
+        copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "run")
+        return RunWriter(copy, trials, about, resume, remote=store)
+    except StorageError as error:  # Nothing has run yet, and another --out would mend it.
+        raise InputError(str(error)) from None
+
+
+def _print_results(path: Path, shown: str, space: Space | None) -> None:
+    console = make_console()
+    console.print()
+    papers = [kind for kind in ("benchmark", "ablation") if space and space.name == kind]
+    results = gather([path])
+    print_tables(console, results, ["summary", *papers])
+    for kind in papers:
+        if TABLES["summary"](results) and not TABLES[kind](results):
+            console.print(f"No {kind} table: these are not the paper's AT settings and test BNs.")
+    log = f" (Ray's log: {shown}/{LOG})" if (path / LOG).exists() else ""
+    console.print(f"\nFiles: {shown}{log}")
+
+
+def _resume_command(request: Request, out: str, resume: bool) -> str:
+    if request.source == ARGUMENTS:
+        return f"the same call, with out={out!r} and resume=True"
+    command, flags = "tune" if request.space else "train", sys.argv[1:]
+    if flags[:1] == [command]:  # Started as `fedrbn train`.
+        flags = flags[1:]
+    more = (["--out", out] if request.launch.out is None else []) + (
+        ["--resume"] if not resume else []
+    )
+    return shlex.join([sys.executable, "-m", f"fedrbn_ray.{command}", *flags, *more])
+
+
+def new_folder(name: str) -> str:
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+    return str(next(path for path in paths if not path.exists()))

@@ -1,0 +1,167 @@
+"""All trials of one command. A grid has them from the start, and a search adds them in waves."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console
+
+from fedrbn_ray.backends.base import Backend
+from fedrbn_ray.backends.sizing import Sizing
+from fedrbn_ray.config.request import Request
+from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.listing import Listing
+from fedrbn_ray.experiments.planning import Planner, without_too_large
+from fedrbn_ray.experiments.reuse import Conditions, Match, find_matches, take_over
+from fedrbn_ray.experiments.search import Search
+from fedrbn_ray.reporting.formats import print_table
+from fedrbn_ray.reporting.labels import macs_text
+from fedrbn_ray.reporting.progress import Progress
+from fedrbn_ray.reporting.summary import trial_table
+from fedrbn_ray.runs.layout import LOG
+from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.records import LeftOut, Observer, Trial
+from fedrbn_ray.runs.tensorboard import TensorBoard
+from fedrbn_ray.runs.writer import RunWriter
+from fedrbn_ray.utils import plugins
+from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.terminal import make_console
+from fedrbn_ray.utils.text import printable
+
+
+def _reuse(
+    match: Match, trial: Trial, folder: RunWriter, board: Observer, console: Console
+) -> None:
+    try:
+        reports = take_over(match, trial, folder)
+    except InputError as error:
+        console.print(printable(f"Not reused, and so trained: {match}: {error}"))
+        return
+    for report in reports:
+        board.on_round(trial, report)
+
+
+class Sweep:
+    def __init__(self, request: Request, search: Search, listing: Listing) -> None:
+        self._request, self._search, self.listing = request, search, listing
+        self.asha = request.searching.early_stopping == "asha"
+        self._left_out: list[LeftOut] = []
+        self._sources = [StoredRun(run) for run in dict.fromkeys(request.launch.reuse or ())]
+        if self._sources and self.asha:
+            raise InputError("--reuse cannot go with ASHA, which would not judge a reused trial")
+        data = listing.domains, len(listing.classes), listing.labels
+        if search.named:  # Now, since a bad end of an axis might be drawn only hours later.
+            Planner(*data).plan(request.extremes)
+        self._planner = Planner(*data, search.named)
+        self.trials = self._plan()
+        names = (name for each in request.extremes for name in (each.method, each.model))
+        self._digests = {name: plugins.plugin(name).digest for name in names if is_reference(name)}
+
+    def about(self) -> dict[str, Any]:
+        """For the manifest."""
+        space = self._request.space
+        return {
+            "command": "tune" if space else "train",
+            "space": space and space.name,
+            "preset": self._request.launch.preset,
+            "left_out": [each._asdict() for each in self._left_out],
+            "search": self._search.record(),
+            "code": self._digests,
+        }
+
+    def print_dry_run(self, plan: Sizing) -> None:
+        console = make_console()
+        console.print(self._summary(self.trials, plan))
+        print_table(console, trial_table(self.trials))
+        if matches := self._matches(console, self.trials, plan, fingerprint=None):
+            left = sum(trial.work for trial in self.trials if trial.name not in matches)
+            console.print(
+                f"If the pixels are the same, that leaves {macs_text(left)} MACs to train."
+            )
+        for remark in self._planner.costs.remarks.values():
+            console.print(printable(f"Note: {remark}"))
+        if missing := self.listing.missing():
+            console.print(f"A real run would stop: {missing}")
+
+    def run(
+        self, backend: Backend, dataset: Dataset, folder: RunWriter, observers: Sequence[Observer]
+    ) -> None:
+        console, waves = backend.console, self._waves(folder)
+        if done := sum(map(folder.is_finished, self.trials)):
+            console.print(f"Resuming: {done} of {len(self.trials)} trials are done")
+        if folder.superseded:
+            console.print(f"Extending: the tables so far are kept in {folder.superseded}/")
+        if not (first := next(waves, None)):
+            return
+        console.print(self._summary(first, backend.size_trials(first)))
+        with backend.running(dataset, folder.path / LOG):
+            board = TensorBoard(folder.files)
+            for trials in chain([first], waves):
+                if trials is not first:
+                    console.print(f"Next wave: {len(trials)} trials{self._to_come()}")
+                plan = backend.size_trials(trials)
+                matches = self._matches(console, trials, plan, folder.fingerprint)
+                for trial in (trial for trial in trials if trial.name in matches):
+                    _reuse(matches[trial.name], trial, folder, board, console)
+                with Progress(console, trials, plan.concurrent_trials, folder.reached) as progress:
+                    backend.run_trials(trials, plan, folder, [folder, board, progress, *observers])
+
+    def _matches(
+        self, console: Console, trials: Sequence[Trial], plan: Sizing, fingerprint: str | None
+    ) -> dict[str, Match]:
+        device = "cuda" if plan.gpus_per_actor else "cpu"
+        conditions = Conditions(self.listing, fingerprint, device)
+        matches, lines = find_matches(self._sources, trials, self._planner, conditions)
+        for line in lines:
+            console.print(printable(line))
+        return matches
+
+    def _plan(self) -> list[Trial]:
+        points, space = self._search.points, self._request.space
+        if space and space.builtin:  # It must work with any data. In the user's, all is wanted.
+            points, self._left_out = without_too_large(points)
+        trials = self._planner.plan(points, [each.method for each in self._request.extremes])
+        return [replace(trial, extendable=False) for trial in trials] if self.asha else trials
+
+    def _waves(self, folder: RunWriter) -> Iterator[list[Trial]]:
+        """The next is drawn once the last has run."""
+
+        def validation(points: list[Settings]) -> float:
+            """The best of each seed's rounds. A trial that failed before any has 0."""
+            scores = (folder.validations.get(t.name, {}) for t in self._planner.answering(points))
+            return fmean(max(each.values(), default=0) for each in scores)
+
+        tried = 0
+        while True:
+            if left := [trial for trial in self.trials[tried:] if not folder.is_finished(trial)]:
+                yield left
+            if not self._search.advance(validation):
+                return
+            tried, self.trials = len(self.trials), self._plan()
+            folder.add(self.trials, self._search.record())
+
+    def _to_come(self) -> str:
+        return f", and {self._search.undrawn} draws to come" if self._search.undrawn else ""
+
+    def _summary(self, trials: Sequence[Trial], plan: Sizing) -> str:
+        def span(counts: set[int]) -> str:
+            return f"{min(counts)} to {max(counts)}" if len(counts) > 1 else str(min(counts))
+
+        users, at_users = span({t.users for t in trials}), span({t.at_users for t in trials})
+        share = f" and {plan.gpus_per_actor:g} GPU" if plan.gpus_per_actor else ""
+        listing = self.listing
+        lines = [
+            f"Data:   {', '.join(domain.name for domain in listing.domains)} ({listing.layout})",
+            f"Users:  {users}, of whom {at_users} AT",
+            f"Trials: {len(trials)}, {plan.concurrent_trials} at a time{self._to_come()}",
+            f"Actors: none; this process trains, with {plan.threads} thread(s){share}"
+            if self._request.launch.backend == "local"
+            else f"Actors: {plan.actors} a trial, with {plan.cpus_per_actor:g} CPU{share} each",
+            *(f"Left out: {each.cause}" for each in self._left_out),
+            *(f"Note: {note}" for note in listing.notes),
+        ]
+        return "".join(f"{printable(line)}\n" for line in lines)

@@ -1,0 +1,154 @@
+"""The users' side of a round. One client plays many users in turn, on one copy of the network."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrbn_ray.attacks.registry import make_attack
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.federated.batches import Batches
+from fedrbn_ray.federated.exact_sum import PartialSum
+from fedrbn_ray.federated.local_epochs import local_epochs
+from fedrbn_ray.federated.messages import (
+    AttackResult,
+    AttackTask,
+    Broadcast,
+    EvalTask,
+    TrainTask,
+    Update,
+    UserUpdate,
+)
+from fedrbn_ray.federated.reports import Score
+from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.models.arrays import to_arrays
+from fedrbn_ray.models.network import Network
+from fedrbn_ray.utils.errors import DivergedError
+from fedrbn_ray.utils.process_state import seed_globals
+
+# Fixed, since the attack's random start is drawn batch by batch.
+_EVAL_BATCH = 128
+
+
+def _right(logits: Tensor, y: Tensor, user: int) -> Tensor:
+    # argmax would turn NaN into class 0, and so into a plausible score.
+    if not logits.isfinite().all():
+        raise DivergedError(f"user {user}'s predictions are not finite")
+    return logits.argmax(1) == y
+
+
+class Accumulator:
+    """One client's part of a round. Users may be added to it until its update is taken."""
+
+    def __init__(
+        self, network: Callable[[], Network], batches: Batches, broadcast: Broadcast
+    ) -> None:
+        self._network, self._batches, self._broadcast = network, batches, broadcast
+        f = network()
+        self._shared = f.place(broadcast.shared)
+        self._total = PartialSum(broadcast.shared, f.device)
+        self._needs_models = broadcast.spec.method.needs_models
+        self._users: dict[int, UserUpdate] = {}
+
+    def train(self, tasks: Sequence[TrainTask]) -> None:
+        for task in tasks:
+            f = self._network()
+            f.use_precision(self._broadcast.spec.settings.precision)
+            user, kept = task.user.id, f.place(task.kept)
+            f.load(self._shared | f.place(task.local))
+            start = time.perf_counter()
+            trained = local_epochs(f, self._batches, self._broadcast, task, self._shared, kept)
+            losses = {k: math.fsum(sums.tolist()) / n for k, (sums, n) in trained.losses.items()}
+            seconds = time.perf_counter() - start
+
+            local = f.read(task.local)
+            outputs = [np.array([*losses.values()]), *local.values()]
+            if not all(np.isfinite(array).all() for array in outputs):
+                raise DivergedError(f"user {user}'s loss or BN state is not finite")
+            self._total.add(f.tensors(), task.weight)
+            keeps = local, to_arrays(kept, "step.kept")
+            extras = to_arrays(trained.extras, "the result of end_user_round")
+            model = f.read(self._shared if self._needs_models else ())
+            self._users[user] = UserUpdate(*keeps, extras, model, losses, trained.work, seconds)
+
+    def update(self) -> Update:
+        return Update(self._total.arrays(), self._users)
+
+
+class Client:
+    def __init__(self, dataset: Dataset, device: torch.device | str = "cpu") -> None:
+        self._dataset = dataset
+        self._device = torch.device(device)
+        self._batches = Batches(dataset, self._device)
+        self._cached: tuple[TrialSpec, Network] | None = None
+
+    def begin(self, broadcast: Broadcast) -> Accumulator:
+        return Accumulator(partial(self._network, broadcast.spec), self._batches, broadcast)
+
+    def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]:
+        accumulator = self.begin(broadcast)
+        accumulator.train(tasks)
+        return [accumulator.update()]
+
+    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
+        f = self._network(broadcast.spec)
+        shared = f.place(broadcast.shared)
+        scores = {}
+        for task in tasks:
+            f.load(shared | f.place(task.local))
+            attacked, clean, y = self.predict(f, broadcast, task)
+            right = (int(_right(logits, y, task.user.id).sum()) for logits in (attacked, clean))
+            scores[task.user.id] = Score(*(100 * count / len(y) for count in right))
+        return scores
+
+    @torch.no_grad()
+    def predict(self, f: Network, broadcast: Broadcast, task: EvalTask) -> list[Tensor]:
+        """The logits on a user's attacked images and on their clean ones, and the labels."""
+        f.use_precision("float32")  # Coarse gradients would weaken the attack, and so raise RA.
+        model = f.fixed(task.bn)  # The attack's target is the very model that predicts.
+        spec, rows = broadcast.spec, getattr(task.user, task.split)
+        key = task.split, task.user.id, broadcast.round
+        attack = spec.attack(self._device, *key)
+        # For a network that draws noise even in evaluation mode.
+        seed_globals(spec.settings.seed, "network", *key)
+        batches = []
+        for images, y in self._batches(rows, _EVAL_BATCH):
+            x = spec.inputs(images, f)
+            batches.append((model(attack(model, x, y)), model(x), y))
+        return [torch.cat(each) for each in zip(*batches, strict=True)]
+
+    def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> Iterable[AttackResult]:
+        f = self._network(broadcast.spec)
+        return (self._attack(f, broadcast, task) for task in tasks)
+
+    @torch.no_grad()
+    def _attack(self, f: Network, broadcast: Broadcast, task: AttackTask) -> AttackResult:
+        """With the run's own attack, the first start repeats the run's test, draw for draw."""
+        f.load(f.place(broadcast.shared | task.local))
+        f.use_precision("float32")
+        spec, model, place = broadcast.spec, f.fixed(task.bn), (task.user, broadcast.round)
+        warnings: set[str] = set()
+        purposes = ["test", *(f"restart {n}" for n in range(1, task.attack.restarts))]
+        generators = (spec.generator(self._device, purpose, *place) for purpose in purposes)
+        first, *restarts = (make_attack(task.attack, each, warnings) for each in generators)
+        seed_globals(spec.settings.seed, "network", "test", *place)
+        clean, attacked = [], []
+        for images, y in self._batches(task.rows, _EVAL_BATCH):
+            x = spec.inputs(images, f)
+            right = _right(model(first(model, x, y)), y, task.user)
+            clean += _right(model(x), y, task.user).tolist()
+            for again in restarts:
+                if len(left := right.nonzero()[:, 0]):
+                    right[left] = _right(model(again(model, x[left], y[left])), y[left], task.user)
+            attacked += right.tolist()
+        return AttackResult(task.job, task.user, clean, attacked, warnings)
+
+    def _network(self, spec: TrialSpec) -> Network:
+        # A method that took the module may have frozen or hooked it, which `load` would not undo.
+        if self._cached is None or self._cached[0].id != spec.id or self._cached[1].exposed:
+            self._cached = (spec, spec.network(self._device))
+        return self._cached[1]

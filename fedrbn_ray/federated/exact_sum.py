@@ -1,0 +1,85 @@
+"""The weighted mean over users, in fixed point.
+
+Integer addition is associative, so the result has the same bits in whatever order, and in
+whatever groups, the users were summed.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrbn_ray.models.arrays import Arrays
+from fedrbn_ray.utils.errors import DivergedError
+
+# Of an int64, 20 bits let a tensor grow a millionfold in a round, 42 hold the fraction (float32
+# has 24), and one absorbs the rounding of the terms.
+_GROWTH_BITS = 20
+_FRACTION_BITS = 42
+# Adding this rounds a float64 below 2⁵⁰ to an integer, which then stands in its lowest bits.
+_ROUNDER = torch.tensor(1.5 * 2**52, dtype=torch.float64, device="cpu")
+_ROUNDER_BITS = int(_ROUNDER.view(torch.int64))
+_CACHED = 2**17  # Elements whose temporaries stay in a CPU's cache.
+
+
+def _magnitude(array: np.ndarray) -> float:
+    """A power of two that bounds the tensor as it was broadcast, which every actor agrees on."""
+    largest = max(1.0, float(array.max(initial=0)), -float(array.min(initial=0)))
+    return math.ldexp(1, math.frexp(largest)[1])
+
+
+class PartialSum:
+    """One actor's Σ weight·tensor, for weights that add up to 1 over all actors.
+
+    Every term is an integer plus the rounder's bits. Those wrap around, and come off at the end.
+    """
+
+    def __init__(self, broadcast: Arrays, device: torch.device | str = "cpu") -> None:
+        self._magnitudes = {name: _magnitude(array) for name, array in broadcast.items()}
+        self._sums = {
+            name: torch.zeros(array.shape, dtype=torch.int64, device=device)
+            for name, array in broadcast.items()
+        }
+        self._terms = 0
+        self._scratch = torch.empty(_CACHED, dtype=torch.float64)
+
+    def add(self, tensors: Mapping[str, Tensor], weight: float) -> None:
+        for name, magnitude in self._magnitudes.items():
+            tensor, total = tensors[name].reshape(-1), self._sums[name].view(-1)
+            scale = weight * 2.0**_FRACTION_BITS / magnitude
+            size = _CACHED if tensor.is_cpu else 2**26
+            for start in range(0, len(tensor), size):
+                part, into = tensor[start : start + size], total[start : start + size]
+                largest = max(abs(float(end)) for end in part.aminmax())
+                if not largest < magnitude * 2.0**_GROWTH_BITS:
+                    raise DivergedError(f"{name} is not finite, or grew a millionfold in one round")
+                if part.is_cpu and largest * scale < 2.0**50:
+                    self._add_cached(part, scale, into.numpy())
+                else:
+                    into += (part.double() * scale).round_().long() + _ROUNDER_BITS
+        self._terms += 1
+
+    def _add_cached(self, part: Tensor, scale: float, into: np.ndarray) -> None:
+        """Most CPUs convert to int64 one number at a time, which takes longer than all this."""
+        term = self._scratch[: len(part)].copy_(part)
+        torch.add(_ROUNDER, term, alpha=scale, out=term)
+        into += term.numpy().view(np.int64)  # Thrice as fast as PyTorch's.
+
+    def arrays(self) -> Arrays:
+        excess, self._terms = (self._terms * _ROUNDER_BITS + 2**63) % 2**64 - 2**63, 0
+        return {name: total.sub_(excess).cpu().numpy() for name, total in self._sums.items()}
+
+
+def weighted_mean(broadcast: Arrays, partial_sums: Iterable[Arrays]) -> Arrays:
+    partial_sums, means = list(partial_sums), {}
+    for name, array in broadcast.items():
+        unit = _magnitude(array) / 2.0**_FRACTION_BITS
+        terms = [partial_sum[name].reshape(-1) for partial_sum in partial_sums]
+        mean = np.empty(array.size, array.dtype)
+        for start in range(0, array.size, _CACHED):
+            first, *rest = (term[start : start + _CACHED] for term in terms)
+            mean[start : start + _CACHED] = sum(rest, first) * unit
+        means[name] = mean.reshape(array.shape)
+    return means

@@ -1,0 +1,75 @@
+"""A trial's users, and the clients that play them: the first state, a round, and scores."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
+from typing import Literal
+
+from fedrbn_ray.datasets.users import User
+from fedrbn_ray.federated.algorithm import run_round
+from fedrbn_ray.federated.messages import Broadcast, Clients, EvalTask
+from fedrbn_ray.federated.reports import Alpha, RoundReport, Score
+from fedrbn_ray.federated.server import Names, Server
+from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.state import State
+from fedrbn_ray.methods.fedrbn import propagate_uniformly
+from fedrbn_ray.methods.registry import mixes_as_fedrbn
+from fedrbn_ray.models.dual_bn import Statistics
+
+
+def initial_state(spec: TrialSpec, users: Sequence[User]) -> tuple[State, Names]:
+    f, method = spec.network(), spec.method
+    tensors = f.tensors()
+    own = {n for n, t in tensors.items() if method.stays_local(n) or not t.is_floating_point()}
+    own |= f.bn_tensors() if method.local_bn else set()
+    shared = f.read(name for name in tensors if name not in own)
+    local = f.read(name for name in tensors if name in own)
+    names = Names(f.bn_layers, [name for name in f.parameters if name not in own])
+    return State(0, shared, {user.id: local for user in users}), names
+
+
+class Federation:
+    def __init__(
+        self, spec: TrialSpec, users: list[User], clients: Clients, costs: tuple[int, int] = (1, 1)
+    ) -> None:
+        """The `costs` of an ST and an AT user's image serve only to balance the clients' work."""
+        self.spec, self.users, self._clients = spec, users, clients
+        self._names = initial_state(spec, users)[1]
+        self._server = partial(Server, spec, users, self._names, costs=costs)
+        self._targets = [user.id for user in users if not user.at]
+
+    def initial_state(self) -> State:
+        return initial_state(self.spec, self.users)[0]
+
+    def run_round(self, state: State) -> tuple[State, RoundReport]:
+        start, server = time.perf_counter(), self._server(state)
+        state, updates = run_round(state, server, self._clients)
+        results = [each for update in updates for each in update.users.values()]
+        losses = {  # fmean sums exactly, so the users' order does not matter.
+            name: fmean(each.losses[name] for each in results if name in each.losses)
+            for name in sorted({name for each in results for name in each.losses})
+        }
+        seconds, in_epochs = time.perf_counter() - start, sum(each.seconds for each in results)
+        return state, RoundReport(state.round, seconds, losses, None, in_epochs, server.logged)
+
+    def evaluate(
+        self, state: State, split: Literal["val", "test"], test_bn: str = "adv"
+    ) -> list[Score]:
+        """Each user's score, on their own images and with their own model."""
+        method, local, sources = self.spec.method, state.local, state.sources(self.users)
+        if test_bn == "adv-uniform" and method.propagates:
+            local = propagate_uniformly(self._names.bn_layers, local, sources, self._targets)
+        bn: Statistics = "adv" if method.dual_bn and test_bn != "clean" and sources else "clean"
+        tasks = [EvalTask(user, local[user.id], split, bn) for user in self.users]
+        scores = self._clients.evaluate(Broadcast(self.spec, state.shared, state.round), tasks)
+        return [scores[user.id] for user in self.users]
+
+    def alpha(self, state: State) -> Alpha | None:
+        """The weights that gave the ST users their BN_a, if any did."""
+        sources, method = state.sources(self.users), self.spec.method
+        if state.alpha is None and method.propagates and mixes_as_fedrbn(method):
+            server = self._server(state)  # Checkpoints of releases up to 0.4 lack them.
+            server.propagate(state, sources, self._targets)
+            state = server.end(state)
+        return None if state.alpha is None else Alpha(self._targets, sources, state.alpha)

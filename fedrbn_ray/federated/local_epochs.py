@@ -1,0 +1,80 @@
+"""Feeding a user's mini-batches to `local_update`, and noting their losses and their cost."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrbn_ray.datasets.users import Rows
+from fedrbn_ray.federated.algorithm import local_update
+from fedrbn_ray.federated.batches import Batches, batch_sizes
+from fedrbn_ray.federated.cost import waived_by_the_paper, work_of
+from fedrbn_ray.federated.messages import Broadcast, TrainTask
+from fedrbn_ray.federated.sgd import descent, learning_rate
+from fedrbn_ray.methods.views import Step, UserRound
+from fedrbn_ray.models.arrays import Tensors
+from fedrbn_ray.models.network import Network
+from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.process_state import seed_globals
+from fedrbn_ray.utils.randomness import stream
+
+
+class Trained(NamedTuple):
+    # Each loss's sum over each batch, and the images in those sums. They stay on the device, so
+    # the host never waits for it.
+    losses: dict[str, tuple[Tensor, int]]
+    extras: Mapping[str, Tensor]
+    work: Counter[str]
+
+
+def local_epochs(
+    f: Network, batches: Batches, sent: Broadcast, task: TrainTask, received: Tensors, kept: Tensors
+) -> Trained:
+    spec, user, round_ = sent.spec, task.user, sent.round
+    settings, images = spec.settings, len(user.train)
+    descend = descent(f, settings, round_)
+    seed_globals(settings.seed, "network", user.id, round_)  # For dropout, say.
+    method, order = spec.method, stream(settings.seed, "order", user.id, round_)
+    if is_reference(settings.method):  # It may differentiate by the weights in any way.
+        f.form_gradients()
+    sizes, augment = batch_sizes(images, settings.batch_size), spec.augmentation(user.id, round_)
+
+    def epoch(indices: Rows, augment: Callable[[Tensor], Tensor] | None = None) -> Iterator[Step]:
+        split = iter(torch.tensor(indices, device=f.device).split(sizes))
+        for pixels, y in batches(user.train[indices], settings.batch_size, augment):
+            yield Step(**vars(user_round), x=spec.inputs(pixels, f), y=y, indices=next(split))
+
+    user_round = UserRound(
+        f=f,
+        round=round_,
+        user=task.info,
+        class_counts=batches.class_counts(user.train),
+        calibrate=task.calibrate,
+        lr=learning_rate(settings, round_),
+        steps=len(sizes) * settings.local_epochs,
+        received=received,
+        extras=f.place(sent.extras | task.extras),
+        kept=kept,
+        batches=partial(epoch, np.arange(images)),
+        _pgd=spec.attack(f.device, "train", user.id, round_),
+    )
+    sums, counts = defaultdict(list), Counter[str]()
+
+    def steps() -> Iterator[Step]:
+        for _ in range(settings.local_epochs):
+            indices = order.permutation(images) if spec.shuffle else np.arange(images)
+            for step in epoch(indices, augment):
+                before, size = f.passes.copy(), len(step.y)
+                yield step
+                f.passes["waived"] += waived_by_the_paper(f.passes - before, size)
+                for name, loss in step._losses.items():
+                    sums[name].append(loss * size)
+                    counts[name] += size
+
+    extras = local_update(method, user_round, steps(), descend)
+    losses = {name: (torch.stack(terms), counts[name]) for name, terms in sums.items()}
+    return Trained(losses, {} if extras is None else extras, work_of(f.passes, user, settings))

@@ -1,0 +1,99 @@
+"""What passes between the server and its clients. Every request is complete in itself, so a
+client holds nothing that could be lost."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from fedrbn_ray.config.evaluation import Attack
+from fedrbn_ray.datasets.users import Rows, User
+from fedrbn_ray.federated.reports import Score
+from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.methods.views import UserInfo
+from fedrbn_ray.models.arrays import Arrays
+from fedrbn_ray.models.dual_bn import Statistics
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """The part of a request that is the same for every user."""
+
+    spec: TrialSpec
+    shared: Arrays
+    round: int
+    extras: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TrainTask:
+    user: User
+    info: UserInfo
+    local: Arrays
+    kept: Arrays  # The method's own state, which is no part of the user's model.
+    weight: float  # In the mean over users.
+    calibrate: bool
+    cost: float
+    extras: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EvalTask:
+    user: User
+    local: Arrays
+    split: Literal["val", "test"]
+    bn: Statistics
+
+    @property
+    def cost(self) -> float:
+        return len(getattr(self.user, self.split))
+
+
+@dataclass(frozen=True)
+class AttackTask:
+    job: str
+    user: int
+    rows: Rows
+    local: Arrays
+    bn: Statistics
+    attack: Attack
+
+
+class AttackResult(NamedTuple):
+    """For each image of a task: whether it is classified right, clean and after every restart."""
+
+    job: str
+    user: int
+    clean: list[bool]
+    attacked: list[bool]
+    warnings: set[str]
+
+
+class UserUpdate(NamedTuple):
+    local: Arrays
+    kept: Arrays
+    extras: Arrays
+    model: Arrays  # Empty, unless the method needs it.
+    losses: dict[str, float]
+    work: Counter[str]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Update:
+    """One client's answer: a single sum for all of its users, and the little else of each."""
+
+    partial_sum: Arrays
+    users: dict[int, UserUpdate]
+
+
+class Clients(Protocol):
+    """Whatever does the users' work: one `Client`, or a pool of actors that hold one each."""
+
+    def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]: ...
+
+    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]: ...
+
+    def attack(
+        self, broadcast: Broadcast, tasks: Sequence[AttackTask]
+    ) -> Iterable[AttackResult]: ...

@@ -1,0 +1,85 @@
+"""What a trial tells of itself. Plain data, so that its readers need no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+SERVER = "server."  # What the columns of `ServerRound.log` start with.
+
+
+class Score(NamedTuple):
+    """In percent."""
+
+    ra: float
+    sa: float
+
+
+def val_columns(val: Score | None) -> dict[str, float]:
+    return {"val_ra": val.ra, "val_sa": val.sa} if val else {}
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    round: int
+    train_seconds: float
+    losses: dict[str, float]
+    val: Score | None
+    epoch_seconds: float = 0
+    logged: dict[str, float] = field(default_factory=dict)  # By the server's hooks.
+
+    def metrics(self) -> dict[str, float]:
+        """By their columns in rounds.csv."""
+        times = {"train_seconds": self.train_seconds, "epoch_seconds": self.epoch_seconds}
+        losses = {f"{name}_loss": loss for name, loss in self.losses.items()}
+        logged = {SERVER + name: value for name, value in self.logged.items()}
+        times = {name: round(seconds, 4) for name, seconds in times.items()}
+        return times | losses | val_columns(self.val) | logged
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, str]) -> "RoundReport":
+        """Of a built-in method, whose server logs nothing."""
+        given = {name: value for name, value in row.items() if value}.items()
+        losses = {k.removesuffix("_loss"): float(v) for k, v in given if k.endswith("_loss")}
+        val = Score(float(row["val_ra"]), float(row["val_sa"])) if row["val_ra"] else None
+        train_seconds, epoch_seconds = float(row["train_seconds"]), float(row["epoch_seconds"])
+        return cls(int(row["round"]), train_seconds, losses, val, epoch_seconds)
+
+
+class UserReport(NamedTuple):
+    user: int
+    domain: str
+    role: str
+    train_images: int
+    test_images: int
+    ra: float
+    sa: float
+
+
+class Tested(NamedTuple):
+    val: Score | None
+    test: Score
+    users: list[UserReport]
+
+
+class Alpha(NamedTuple):
+    """The similarity weights: a row for each ST user, and a column for each AT user."""
+
+    st_users: list[int]
+    at_users: list[int]
+    weights: Any  # A NumPy array: with thousands of users it has millions of entries.
+
+
+@dataclass(frozen=True)
+class FinalReport:
+    round: int
+    tests: dict[str | None, Tested]  # By test-time BN.
+    alpha: Alpha | None
+    notes: list[str]
+    counted_macs: tuple[int, int] | None = None  # `macs` and `paper_macs`, in place of the plan's.
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            f"test_{name}" + (f"_{bn}" if len(self.tests) > 1 else ""): score
+            for bn, tested in self.tests.items()
+            for name, score in tested.test._asdict().items()
+        }

@@ -1,0 +1,186 @@
+"""The server in one round: it calls the method's hooks, and checks what they return."""
+
+import math
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fedrbn_ray.datasets.users import User
+from fedrbn_ray.federated.exact_sum import weighted_mean
+from fedrbn_ray.federated.messages import Broadcast, TrainTask, Update, UserUpdate
+from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.state import State
+from fedrbn_ray.methods.fedrbn import Propagation
+from fedrbn_ray.methods.registry import overrides, show_mixing_settings
+from fedrbn_ray.methods.views import ServerRound, Updates, UserInfo
+from fedrbn_ray.models.arrays import Arrays, to_arrays, to_tensors
+from fedrbn_ray.utils.errors import DivergedError, InputError
+from fedrbn_ray.utils.process_state import seed_globals
+from fedrbn_ray.utils.text import listed
+
+
+class Names(NamedTuple):
+    bn_layers: list[str]
+    parameters: list[str]  # Those that train, and are shared.
+
+
+class Server:
+    def __init__(
+        self,
+        spec: TrialSpec,
+        users: Sequence[User],
+        names: Names,
+        previous: State,
+        costs: tuple[int, int] = (1, 1),
+    ) -> None:
+        self.users, self._spec, self._names, self._costs = users, spec, names, costs
+        self.logged: dict[str, float] = {}
+        self._round, self._kept = previous.round + 1, to_tensors(previous.server_kept)
+        self._alphas: list[Tensor] = []
+        seed_globals(spec.settings.seed, "aggregation", self._round)
+        # A new instance, since no checkpoint would hold what the last one remembered.
+        self._method = spec.method
+        warms_up, has_sources = "warmup_rounds" in self._method.reads, previous.sources(users)
+        warm = self._round > (spec.settings.warmup_rounds if warms_up else 0)
+        self._calibrate = warm and bool(has_sources)
+        # A warm-up lasts until the method could calibrate, if it ever can.
+        self._counts = self._calibrate or not warms_up or (warm and not any(u.at for u in users))
+
+    def select_users(self, state: State) -> list[UserInfo]:
+        server = self.view(state)
+        chosen = self._method.select_users(server)
+        chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+        ids = [user.id if isinstance(user, UserInfo) else -1 for user in chosen]
+        if not (ids and len(set(ids)) == len(ids) and set(ids) <= {u.id for u in self.users}):
+            raise InputError(
+                "select_users must return one or more of server.users, each of them once, but "
+                f"returned {reprlib.repr(chosen if -1 in ids else ids)}"
+            )
+        return sorted(chosen, key=lambda user: user.id)
+
+    def aggregation_weights(self, users: Sequence[UserInfo]) -> list[float]:
+        weights = [float(weight) for weight in self._method.aggregation_weights(users)]
+        if len(weights) != len(users) or not (0 < sum(weights) < math.inf and min(weights) >= 0):
+            raise InputError(
+                f"aggregation_weights must give each of the {len(users)} users a finite weight of "
+                f"0 or more, and not all of them 0, but gave {reprlib.repr(weights)}"
+            )
+        total = math.fsum(weights)
+        return [weight / total for weight in weights]
+
+    def broadcast(self, state: State) -> Broadcast:
+        tensors = self._method.broadcast_extras(self.view(state))
+        extras = to_arrays(tensors, "the result of broadcast_extras")
+        return Broadcast(self._spec, state.shared, self._round, extras)
+
+    def tasks(self, state: State, users: list[UserInfo], weights: list[float]) -> list[TrainTask]:
+        server, by_id = self.view(state), {user.id: user for user in self.users}
+        tasks = []
+        for user, weight in zip(users, weights, strict=True):
+            own = by_id[user.id], user, state.local[user.id], state.kept.get(user.id, {})
+            extras = to_arrays(self._method.user_extras(server, user), "the result of user_extras")
+            cost = user.images * self._costs[user.at]
+            tasks.append(TrainTask(*own, weight, self._calibrate, cost, extras))
+        return tasks
+
+    def receive(self, state: State, users: Sequence[UserInfo], updates: Sequence[Update]) -> State:
+        """The state with all that the users keep for themselves."""
+        if sorted(k for update in updates for k in update.users) != [user.id for user in users]:
+            raise RuntimeError("the clients' sums do not hold each of the round's users once")
+        # The local back end's clients have drawn from this process's generators.
+        seed_globals(self._spec.settings.seed, "server", self._round)
+        results = _by_user(updates)
+        work = sum((each.work for each in results.values()), state.work + Counter(rounds=1))
+        return replace(
+            state,
+            round=self._round,
+            local=state.local | {k: each.local for k, each in results.items()},
+            kept=state.kept | {k: each.kept for k, each in results.items()},
+            losses=state.losses | {k: each.losses for k, each in results.items()},
+            trained=state.trained.union(results),
+            work=work if self._counts else state.work,
+        )
+
+    def aggregate(
+        self, state: State, users: list[UserInfo], weights: list[float], updates: list[Update]
+    ) -> Arrays:
+        mean = weighted_mean(state.shared, (update.partial_sum for update in updates))
+        if not overrides(self._method, "aggregate"):
+            return mean
+        results, server = _by_user(updates).values(), self.view(state)
+        extras = [to_tensors(each.extras) for each in results]
+        models = [to_tensors(each.model) for each in results] if self._method.needs_models else None
+        users = [server.users[user.id] for user in users]  # With this round's losses.
+        shown = Updates(users, weights, to_tensors(mean), extras, models)
+        return _checked("aggregate", self._method.aggregate(server, shown), state.shared)
+
+    def update(self, state: State, aggregated: Arrays) -> Arrays:
+        if not overrides(self._method, "server_update"):
+            return aggregated
+        shared = self._method.server_update(self.view(state), to_tensors(aggregated))
+        return _checked("server_update", shared, state.shared)
+
+    def propagate(self, state: State, sources: list[int], targets: list[int]) -> dict[int, Arrays]:
+        show_mixing_settings(self._method, self._spec.settings)
+        if overrides(self._method, "propagate"):
+            hook = self._method.propagate
+        elif isinstance(self._method, Propagation):  # It has a `propagate` of another meaning.
+            hook = partial(Propagation.propagate, self._method)
+        else:
+            return state.local
+        server = self.view(state)
+        changed = hook(server, *({k: server.local(k) for k in ids} for ids in (sources, targets)))
+        if not (isinstance(changed, Mapping) and changed.keys() <= state.local.keys()):
+            raise InputError("propagate must return a dict from users' ids to dicts of tensors")
+        if self._alphas and self._alphas[0].shape != (len(targets), len(sources)):
+            raise InputError("log_alpha needs a row for each target and a column for each source")
+        return state.local | {
+            k: _checked("propagate", changed[k], state.local[k], whole=False)
+            for k in state.local.keys() & changed.keys()
+        }
+
+    def end(self, state: State) -> State:
+        """The state with all that the server keeps."""
+        alpha = self._alphas[0].numpy() if self._alphas else None
+        return replace(state, server_kept=to_arrays(self._kept, "server.kept"), alpha=alpha)
+
+    def view(self, state: State) -> ServerRound:
+        users = [_info(user, state) for user in self.users]
+        layers, parameters = self._names
+        hidden = state.shared, state.local, self.logged, self._alphas
+        return ServerRound(self._round, users, layers, parameters, self._kept, *hidden)
+
+
+def _info(user: User, state: State) -> UserInfo:
+    losses = dict(sorted(state.losses.get(user.id, {}).items()))
+    trained = user.id in state.trained
+    return UserInfo(user.id, user.domain, user.at, len(user.train), losses, trained)
+
+
+def _by_user(updates: Sequence[Update]) -> dict[int, UserUpdate]:
+    """In the order of their ids, whichever client had them."""
+    results = {k: each for update in updates for k, each in update.users.items()}
+    return {k: results[k] for k in sorted(results)}
+
+
+def _checked(hook: str, tensors: object, before: Arrays, whole: bool = True) -> Arrays:
+    """`before` with the hook's values, in its own order and types."""
+    arrays = to_arrays(tensors, f"the result of {hook}")
+    if whole and (lacking := [name for name in before if name not in arrays]):
+        raise InputError(f"{hook} must return every shared tensor, but lacks {listed(lacking, 6)}")
+    for name, array in arrays.items():
+        if name not in before:
+            kind = "shared" if whole else "local"
+            raise InputError(f"{hook} returned {name}, which is none of the {kind} tensors")
+        if array.shape != (shape := before[name].shape):
+            raise InputError(f"{hook} gave {name} the shape {array.shape}, not {shape}")
+        arrays[name] = array.astype(before[name].dtype, copy=False)
+        if not np.isfinite(arrays[name]).all():
+            raise DivergedError(f"{hook} returned a {name} that is not finite")
+    return before | arrays

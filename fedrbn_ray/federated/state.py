@@ -1,0 +1,34 @@
+"""All that lasts from round to round."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fedrbn_ray.datasets.users import User
+from fedrbn_ray.models.arrays import Arrays
+
+
+@dataclass(frozen=True)
+class State:
+    """Never changed in place, so an old one can be kept."""
+
+    round: int
+    shared: Arrays
+    local: dict[int, Arrays]
+    kept: dict[int, Arrays] = field(default_factory=dict)  # By the method, for each user.
+    trained: frozenset[int] = frozenset()
+    losses: dict[int, dict[str, float]] = field(default_factory=dict)  # Of each user's last round.
+    server_kept: Arrays = field(default_factory=dict)
+    alpha: NDArray[Any] | None = None  # The weights of this round's propagation.
+    work: Counter[str] = field(default_factory=Counter)  # After the warm-up: see `cost.py`.
+
+    def model(self) -> "State":
+        """Enough to test it. What a method keeps, as FedRob's matrices, may outweigh the rest."""
+        return replace(self, kept={}, server_kept={})
+
+    def sources(self, users: Sequence[User]) -> list[int]:
+        """The AT users whose BN_a has seen an attack."""
+        return [user.id for user in users if user.at and user.id in self.trained]

@@ -1,0 +1,123 @@
+"""A whole trial: its rounds, the choice of a round on validation data, and the test."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+from fedrbn_ray.federated.cost import ROLES, counted_macs, forward_macs
+from fedrbn_ray.federated.federation import Federation
+from fedrbn_ray.federated.model_checks import model_notes
+from fedrbn_ray.federated.reports import FinalReport, RoundReport, Score, Tested, UserReport
+from fedrbn_ray.federated.state import State
+from fedrbn_ray.methods.registry import ignored_settings, overrides
+from fedrbn_ray.utils.plugins import is_reference
+
+
+def _mean(scores: list[Score]) -> Score:
+    return Score(fmean(score.ra for score in scores), fmean(score.sa for score in scores))
+
+
+class Checkpoint(NamedTuple):
+    """All that a trial needs in order to go on. It does not depend on when the trial will end."""
+
+    last: State
+    last_val: Score | None = None
+    # Of the regular validations only. A longer run would not validate this one's last round.
+    best: State | None = None
+    best_val: Score | None = None
+
+    def with_last_if_better(self) -> "Checkpoint":
+        if self.last_val and (not self.best_val or fmean(self.last_val) > fmean(self.best_val)):
+            return self._replace(best=self.last.model(), best_val=self.last_val)
+        return self
+
+
+class Training:
+    def __init__(self, federation: Federation, checkpoint: Checkpoint | None = None) -> None:
+        self._federation = federation
+        self._settings = federation.spec.settings
+        self.checkpoint = checkpoint or Checkpoint(federation.initial_state())
+
+    @property
+    def last(self) -> State:
+        return self.checkpoint.last
+
+    @property
+    def chosen(self) -> State:
+        return self.checkpoint.with_last_if_better().best or self.last.model()
+
+    @property
+    def finished(self) -> bool:
+        return self.last.round >= self._settings.rounds
+
+    def step(self) -> RoundReport:
+        state, report = self._federation.run_round(self.last)
+        every, val = self._settings.eval_every, None
+        regular = every and state.round % every == 0
+        if regular or (every and state.round == self._settings.rounds):
+            val = _mean(self._federation.evaluate(state, "val"))
+        self.checkpoint = self.checkpoint._replace(last=state, last_val=val)
+        if regular:
+            self.checkpoint = self.checkpoint.with_last_if_better()
+        return replace(report, val=val)
+
+    def test(self, test_bns: Sequence[str | None]) -> FinalReport:
+        """Tests the chosen round with each BN. None is that of a method without dual BN."""
+        state = self.chosen
+        tests = {bn: self._test(state, bn or "adv") for bn in test_bns}
+        alpha = self._federation.alpha(state)
+        return FinalReport(state.round, tests, alpha, self._notes(state), self._counted_macs())
+
+    def _counted_macs(self) -> tuple[int, int] | None:
+        """A built-in method's passes never vary, so the plan has its cost."""
+        spec, users = self._federation.spec, self._federation.users
+        if not is_reference(self._settings.method):
+            return None
+        forward = forward_macs(spec.network(), self._settings.image_size)
+        at_random = not overrides(spec.method, "select_users")
+        return counted_macs(self.last.work, self._settings, users, forward, at_random)
+
+    def _test(self, state: State, test_bn: str) -> Tested:
+        val = self.checkpoint.with_last_if_better().best_val
+        if val and test_bn != "adv":
+            val = _mean(self._federation.evaluate(state, "val", test_bn))
+        scores = self._federation.evaluate(state, "test", test_bn)
+        users = [
+            UserReport(u.id, u.domain, "AT" if u.at else "ST", len(u.train), len(u.test), *score)
+            for u, score in zip(self._federation.users, scores, strict=True)
+        ]
+        return Tested(val, _mean(scores), users)
+
+    def _notes(self, state: State) -> list[str]:
+        """Where the tested model is not what its settings suggest."""
+        federation, settings = self._federation, self._settings
+        method, own = federation.spec.method, is_reference(settings.method)
+        notes, sources = model_notes(federation.spec), state.sources(federation.users)
+        at_users = sum(user.at for user in federation.users)
+        ignored = ignored_settings(method, settings, at_users, len(federation.users) - at_users)
+        calibrates = not ignored & {"lambda", "warmup_rounds"} and settings.lambda_ > 0
+        if method.dual_bn and not sources:
+            lost = "nothing was transferred, lambda counted as 0 and " if method.propagates else ""
+            notes.append(f"no AT user had trained, so {lost}evaluation used the clean BN")
+        elif calibrates and state.round <= max(settings.warmup_rounds, 1):
+            notes.append("the tested round came before any calibration, so lambda had no effect")
+        if own and method.dual_bn and sources and (blank := self._blank_adv_bn(state)):
+            notes.append(f"{blank} users' adversarial BN was never trained or received")
+        if method.local_bn and (untrained := len(federation.users) - len(state.trained)):
+            notes.append(f"{untrained} users had not trained, and were tested with untrained BN")
+        for role in ROLES if own else ():
+            if self.last.work[f"{role}.images"] and not self.last.work[f"{role}.backward"]:
+                notes.append(f"after the warm-up, no {role.upper()} user's logits got a gradient")
+        return notes
+
+    def _blank_adv_bn(self, state: State) -> int:
+        """A method may neither train nor propagate it."""
+        initial = self._federation.initial_state()
+        start = initial.shared | initial.local[0]
+        names = [name for name in start if name.endswith(".adv_var")]
+        blank = (
+            all(((state.shared | state.local[k])[n] == start[n]).all() for n in names)
+            for k in state.trained
+        )
+        return sum(blank) if names else 0

@@ -1,0 +1,70 @@
+"""What `evaluate` shows: its table, and RA against ε from its checks."""
+
+import io
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from fedrbn_ray.config.evaluation import HUGE_EPSILON
+from fedrbn_ray.config.wording import attack_text, value_text
+from fedrbn_ray.reporting.charts import SCORES, legend, panels, styled
+from fedrbn_ray.reporting.formats import Table, print_table
+from fedrbn_ray.runs.files import Row
+from fedrbn_ray.utils.text import printable
+
+_MOST_CURVES = 20
+
+
+def print_attacks(console: Console, rows: Sequence[Row], checks: Sequence[Row]) -> None:
+    scores = ("ra", "sa", "worst_ra")
+    body = [
+        [_label(row), attack_text(row), f"{row['images']:,}", *(f"{row[s]:.1f}" for s in scores)]
+        for row in rows
+    ]
+    notes = ["Worst RA: images that are right, and survive all attacks within ε that met them all."]
+    header = ["trial", "attack", "images", "RA", "SA", "worst RA"]
+    print_table(console, Table("Test accuracy in percent", header, body, notes=notes, labels=2))
+
+    if curves := _curves(checks):
+        radii = sorted({radius for curve in curves.values() for radius in curve})
+        body = [
+            [name, *(f"{curve[r]:.1f}" if r in curve else "-" for r in radii)]
+            for name, curve in curves.items()
+        ]
+        header = ["any" if r == HUGE_EPSILON else value_text("epsilon", r) for r in radii]
+        console.print()
+        print_table(console, Table("RA against ε, under PGD-20", ["trial", *header], body))
+    warnings = (f"{row['trial']}: {w}" for row in rows for w in row["warnings"].split("; ") if w)
+    for warning in dict.fromkeys(warnings):
+        console.print(printable(f"Warning: {warning}"))
+
+
+@styled()
+def epsilon_figure(checks: Sequence[Row]) -> bytes | None:
+    if not (curves := _curves(checks)):
+        return None
+    figure, (panel,) = panels([SCORES["ra"]], "ε, in grey levels (1/255)")
+    for name, curve in list(curves.items())[:_MOST_CURVES]:
+        radii = sorted(curve.keys() - {HUGE_EPSILON})
+        panel.plot([255 * r for r in radii], [curve[r] for r in radii], marker="o", label=name)
+    cut = (
+        f"; the first {_MOST_CURVES} of {len(curves)} models" if len(curves) > _MOST_CURVES else ""
+    )
+    panel.set(title=f"RA against ε: L∞ PGD-20 on a sample of the test images{cut}", ylim=(0, 100))
+    legend(figure, panel)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=130)
+    return file.getvalue()
+
+
+def _curves(checks: Sequence[Row]) -> dict[str, dict[float, float]]:
+    curves: dict[str, dict[float, float]] = {}
+    for row in (row for row in checks if row["attack"] == "pgd"):
+        curve = curves.setdefault(f"{_label(row)}, {row['images']:,} images", {0: row["sa"]})
+        curve[row["epsilon"]] = row["ra"]
+    return curves
+
+
+def _label(row: Row) -> str:
+    return str(row["trial"]) + (
+        f" ({row['test_bn']} BN)" if row["test_bn"] not in (None, "adv") else ""
+    )

@@ -1,0 +1,45 @@
+"""What `report` and the scripts in analysis/ do with some run folders."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedrbn_ray.reporting.report import picture_files, pictures_of, replace_files, write_report
+from fedrbn_ray.reporting.results import Results, gather
+from fedrbn_ray.reporting.tables import TABLES, print_tables, table_text
+from fedrbn_ray.runs.layout import REPORT, REPORT_FILES
+from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.terminal import make_console
+from fedrbn_ray.utils.text import printable
+
+
+def report(folders: Sequence[Path]) -> None:
+    results, console = gather(folders), make_console()
+    print_tables(console, results, ["summary", "benchmark", "ablation", "evaluations"])
+    write_report(results)
+    folder = results.runs[0].folder
+    console.print(f"\nReport: {folder / REPORT} (tables and figures: {folder / REPORT_FILES})")
+
+
+def one_table(folders: Sequence[Path], kind: str, form: str) -> None:
+    results = gather(folders)
+    if not (tables := TABLES[kind](results)):
+        raise _nothing(kind, "table", results)
+    if form == "text":
+        print_tables(make_console(), results, [kind])
+    else:
+        print("\n".join(table_text(results, table, form) for table in tables), end="")
+
+
+def one_figure(folders: Sequence[Path], kind: str) -> None:
+    results = gather(folders)
+    if not (files := picture_files(kind, pictures_of(results, kind))):
+        raise _nothing(kind, "figure", results)
+    folder = results.runs[0].folder / REPORT_FILES
+    replace_files(folder, [kind], ["png", "pdf"], files)
+    for line in (*(str(folder / name) for name in files), *results.remarks):
+        print(printable(line))
+
+
+def _nothing(kind: str, what: str, results: Results) -> InputError:
+    remarks = "".join(f" {remark}" for remark in results.remarks[-1:])
+    return InputError(f"these runs hold no results for the {kind} {what}.{remarks}")

@@ -1,0 +1,74 @@
+"""A look at a data set: its counts, and a sheet of its images."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedrbn_ray.datasets.dataset import resize
+from fedrbn_ray.datasets.listing import Listing
+from fedrbn_ray.datasets.loading import list_data
+from fedrbn_ray.datasets.photos import decode
+from fedrbn_ray.reporting.formats import Table, print_table
+from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.files import write_output
+from fedrbn_ray.utils.terminal import make_console
+
+_SIDE, _GAP = 64, 4
+_ROWS_A_DOMAIN = 2
+_MOST_CLASSES = 30
+
+
+def show(data: str, sheet: Path | None) -> None:
+    if sheet and sheet.suffix.lower() != ".png":
+        raise InputError(f"--sheet is {sheet}, but must end in .png")
+    listing = list_data(data)
+    print_table(make_console(), counts(listing))
+    if missing := listing.missing():
+        raise InputError(missing)
+    if sheet:
+        write_output(sheet, contact_sheet(listing))
+        print(f"\nContact sheet: {sheet}")
+
+
+def counts(listing: Listing) -> Table:
+    splits = [rows for domain in listing.domains for rows in (domain.pool, domain.test)]
+    columns = [np.bincount(listing.labels[s], minlength=len(listing.classes)) for s in splits]
+    rows = [[name, *(str(c[label]) for c in columns)] for label, name in enumerate(listing.classes)]
+    return Table(
+        f"{len(listing.labels):,} images in {len(listing.domains)} domain(s) ({listing.layout})",
+        header=["class", *["pool", "test"] * len(listing.domains)],
+        rows=[*rows, ["all", *(str(len(split)) for split in splits)]],
+        groups=[("", 1), *((domain.name, 2) for domain in listing.domains)],
+        notes=["Training and validation images come from the pool.", *listing.notes],
+    )
+
+
+def contact_sheet(listing: Listing) -> bytes:
+    """A PNG with a column for each class, and the first pool images of each domain."""
+    classes, step = listing.classes[:_MOST_CLASSES], _SIDE + _GAP
+    band = _ROWS_A_DOMAIN * step + 2 * _GAP
+    sheet = np.full((band * len(listing.domains), step * len(classes), 3), 255, np.uint8)
+    for place, domain in enumerate(listing.domains):
+        for label in range(len(classes)):
+            rows = np.flatnonzero(listing.labels[domain.pool] == label)[:_ROWS_A_DOMAIN]
+            for line, row in enumerate(rows):
+                image = listing.images[domain.pool[row]]
+                top, left = place * band + line * step, label * step
+                pixels = decode(image, _SIDE) if listing.photos else resize(image, _SIDE)
+                sheet[top : top + _SIDE, left : left + _SIDE] = pixels
+
+    figure = Figure(figsize=(sheet.shape[1] / 80, sheet.shape[0] / 80))
+    axes = figure.add_axes((0, 0, 1, 1), frameon=False)
+    axes.imshow(sheet)
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    middles = np.arange(len(classes)) * step + _SIDE / 2
+    axes.set_xticks(middles, classes, rotation=35, ha="left", parse_math=False)
+    names = [domain.name for domain in listing.domains]
+    axes.set_yticks(np.arange(len(names)) * band + step, names, parse_math=False)
+    if len(classes) < len(listing.classes):
+        axes.set_xlabel(f"the first {len(classes)} of {len(listing.classes)} classes")
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=100, bbox_inches="tight")
+    return png.getvalue()

@@ -1,0 +1,96 @@
+"""The paper's words for methods and settings."""
+
+from collections.abc import Collection, Sequence
+
+from fedrbn_ray.config.schema import OWN
+from fedrbn_ray.config.wording import value_text
+from fedrbn_ray.reporting.results import AT_SETTING, STUDY, Configuration, varied
+
+_METHODS = {
+    "fedrbn": "FedRBN",
+    "fatavg-dbn": "FATAvg+DBN",
+    "fatbn": "FATBN",
+    "fatavg": "FATAvg",
+    "fatprox": "FATProx",
+    "fedrob": "FedRob",
+    "trades": "TRADES",
+    "mart": "MART",
+    "sfat": "SFAT",
+    "calfat": "CalFAT",
+    "fatbn-fgsm": "FATBN+FGSM",
+}
+_SYMBOLS = {"lambda": "λ", "temperature": "T", "epsilon": "ε", "prox_mu": "μ"}
+
+
+def macs_text(macs: float) -> str:
+    exponent = max(3, (len(str(round(macs))) - 1) // 3 * 3)
+    return f"{macs / 10**exponent:.2f}e{exponent}"
+
+
+def setting_texts(config: Configuration, names: Collection[str]) -> list[str]:
+    return [
+        f"{_SYMBOLS.get(name, name.removeprefix(OWN))}={value_text(name, value)}"
+        for name, value in config.settings.items()
+        if name in names and value is not None
+    ]
+
+
+def variant_names(
+    configs: Sequence[Configuration], besides: Collection[str] = ()
+) -> dict[Configuration, str]:
+    """The method, and whatever else tells the configs apart, other than who is AT."""
+    names = {"lambda", *varied(configs)} - set(besides)
+    return {config: variant_name(config, names) for config in configs}
+
+
+def variant_name(config: Configuration, names: set[str]) -> str:
+    texts = setting_texts(config, names - {"method", *AT_SETTING})
+    return " ".join([method_name(config.settings["method"]), *texts])
+
+
+def method_name(method: str) -> str:
+    return _METHODS.get(method, method)
+
+
+def at_domains(config: Configuration) -> list[str]:
+    wanted: str = config.settings["at_domains"]
+    if wanted == "all":
+        return config.domains
+    return [wanted] if wanted in config.domains else wanted.split(",")
+
+
+def at_share(config: Configuration) -> float:
+    """The real share of AT users in an AT domain, after rounding."""
+    return float(config.at_users / (config.settings["users_per_domain"] * len(at_domains(config))))
+
+
+def at_place(config: Configuration) -> str:
+    return (
+        "every domain" if config.settings["at_domains"] == "all" else ", ".join(at_domains(config))
+    )
+
+
+def at_text(config: Configuration) -> str:
+    if config.at_users in (0, config.users):
+        return f"{'all' if config.at_users else 'none of the'} {config.users} users AT"
+    return f"{config.at_users} of {config.users} users AT, in {at_place(config)}"
+
+
+def study_text(config: Configuration) -> str:
+    data, threat_model, epsilon, steps = config.values(STUDY)
+    attack = f"PGD-{steps} at ε={value_text('epsilon', epsilon)}"
+    return f"{data} ({len(config.domains)}-domain), {attack}, threat model {threat_model}"
+
+
+def threat_notes(configs: Sequence[Configuration]) -> list[str]:
+    released = [config for config in configs if config.settings["threat_model"] == "released"]
+    if any(config.settings["normalize"] != "none" for config in released):
+        return [
+            "Threat model 'released' clips normalised images to [0, 1], which moves dark pixels by "
+            "far more than epsilon. Use it only to compare with the paper's Digits numbers."
+        ]
+    return (
+        ["Threat model 'released' equals 'pixel' here, as images are not normalised."]
+        if released
+        else []
+    )

@@ -1,0 +1,129 @@
+"""The paper's two tables, with its own figures under ours."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fedrbn_ray.datasets.benchmarks import DOMAINS
+from fedrbn_ray.reporting.formats import Entry, Number, Table, score
+from fedrbn_ray.reporting.labels import (
+    at_share,
+    at_text,
+    method_name,
+    setting_texts,
+    threat_notes,
+)
+from fedrbn_ray.reporting.published import (
+    Row,
+    benchmark_for,
+    column_of,
+    comparison_note,
+    published,
+    row_of,
+)
+from fedrbn_ray.reporting.results import AT_SETTING, Configuration, varied
+from fedrbn_ray.utils.grouping import grouped
+
+
+def benchmark_table(study: Sequence[Configuration]) -> Table | None:
+    """Table 2."""
+    configs = [c for c in study if column_of(c) and c.settings["test_bn"] in (None, "adv")]
+
+    def labels(row: Row, extra: list[str]) -> list[str]:
+        lambda_ = [] if row.lambda_ is None else [f"λ={row.lambda_:g}"]
+        return [" ".join([method_name(row.method), *lambda_, *extra])]
+
+    return _table("benchmark", "Benchmark", configs, ["method"], labels)
+
+
+def ablation_table(study: Sequence[Configuration]) -> Table | None:
+    """Table 1, wherever FedRBN was tested with more than its usual BN."""
+    configs = [
+        config for config in study if column_of(config) and config.settings["method"] == "fedrbn"
+    ]
+    if all(config.settings["test_bn"] == "adv" for config in configs):
+        return None
+
+    def labels(row: Row, extra: list[str]) -> list[str]:
+        bn = {"clean": ["clean", "-"], "adv-uniform": ["adv", "uniform"], "adv": ["adv", "cosine"]}
+        return [" ".join([f"{row.lambda_:g}", *extra]), *bn[str(row.test_bn)]]
+
+    return _table("ablation", "Ablation", configs, ["λ", "test BN", "weights"], labels)
+
+
+def _table(
+    kind: str,
+    title: str,
+    configs: Sequence[Configuration],
+    header: list[str],
+    labels: Callable[[Row, list[str]], list[str]],
+) -> Table | None:
+    if not any(config.finished for config in configs):
+        return None
+    theirs = published(kind, benchmark_for(configs[0]))
+    measures = ["RA", "SA", "T"] if kind == "benchmark" else ["RA", "SA"]
+    headings = _headings(configs)
+    columns = [
+        column for column in headings if any(column_of(config) == column for config in configs)
+    ]
+    seeds = max(len(config.finished) for config in configs)
+    order = {row: place for place, row in enumerate(theirs)}
+
+    rows: list[list[Entry]] = []
+    in_order = sorted(configs, key=lambda config: order.get(row_of(config), len(order)))
+    others = set(varied(configs)) - {*AT_SETTING, "method", "lambda", "test_bn"}
+    for same_row in grouped(in_order, row_of):
+        row = row_of(same_row[0])
+        for variant in grouped(same_row, lambda config: config.values([*others, "test_bn"])):
+            by_column = {column_of(config): config for config in variant}
+            ours = [_ours(by_column.get(column), m, seeds) for column in columns for m in measures]
+            uniform = {"weights"} if variant[0].settings["weights"] == "uniform" else set()
+            rows.append([*labels(row, setting_texts(variant[0], others | uniform)), "ours", *ours])
+        if lines := theirs.get(row):
+            figures = [_theirs(lines[column], m) for column in columns for m in measures]
+            rows.append([*labels(row, []), "published", *figures])
+
+    spread = (
+        f", as the mean ± standard deviation over {seeds} seeds" if seeds > 1 else ", of one seed"
+    )
+    notes = [f"RA, SA: test accuracy in percent, attacked and clean{spread}."]
+    if "T" in measures:
+        notes.append("T: 1e12 MACs a round, counted as the paper does.")
+    for column in columns:
+        who = dict.fromkeys(at_text(config) for config in configs if column_of(config) == column)
+        notes.append(f"{headings[column]}: {' or '.join(who)}.")
+    run = {(row_of(config), column_of(config)) for config in configs if config.finished}
+    if absent := sum((row, column) not in run for row in theirs for column in headings):
+        notes.append(f"{absent} of the paper's {3 * len(theirs)} entries have no result of ours.")
+    return Table(
+        title,
+        [*header, "source", *measures * len(columns)],
+        rows,
+        [("", len(header) + 1), *((headings[column], len(measures)) for column in columns)],
+        [*notes, comparison_note(configs), *threat_notes(configs)],
+        labels=len(header) + 1,
+    )
+
+
+def _headings(configs: Sequence[Configuration]) -> dict[str, str]:
+    """Each is true of both rows under it, or says how they differ."""
+    ours, theirs = configs[0].domains[0], DOMAINS[benchmark_for(configs[0])][0]
+    shares = sorted({f"{at_share(config):.0%}" for config in configs if column_of(config) == "20%"})
+    return {
+        "all": "All",
+        "20%": "20%" if shares == ["20%"] else f"{' or '.join(shares)} (paper: 20%)",
+        "first": ours if ours == theirs else f"{ours} (paper: {theirs})",
+    }
+
+
+def _ours(config: Configuration | None, measure: str, seeds: int) -> Entry:
+    if config and measure != "T":
+        return score(config.spread(measure.lower()), seeds)
+    if not (config and (macs := config.spread("paper_macs"))):
+        return None
+    tera = macs.mean / 1e12
+    return Number(f"{tera:.1f}" if tera >= 1 else f"{tera:#.2g}", tera)
+
+
+def _theirs(line: dict[str, Any], measure: str) -> Entry:
+    text = line["tera_macs" if measure == "T" else measure.lower()]
+    return Number(text, float(text))

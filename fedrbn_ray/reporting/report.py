@@ -1,0 +1,115 @@
+"""All tables and figures of some runs: as files in `report/`, and as one `report.html`."""
+
+import base64
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import jinja2
+
+from fedrbn_ray.config.wording import value_text
+from fedrbn_ray.reporting import sweep_figures, trial_figures
+from fedrbn_ray.reporting.charts import Painter, Picture, paint
+from fedrbn_ray.reporting.formats import WRITERS, Table
+from fedrbn_ray.reporting.labels import study_text
+from fedrbn_ray.reporting.results import Results, varied
+from fedrbn_ray.reporting.tables import TABLES, table_text
+from fedrbn_ray.runs.layout import REPORT, REPORT_FILES
+from fedrbn_ray.utils.files import write_output
+from fedrbn_ray.utils.text import decoded
+
+FIGURES: dict[str, tuple[str, Painter]] = {
+    "lambda": ("λ", sweep_figures.lambda_figures),
+    "at_ratio": ("AT share", sweep_figures.at_ratio_figures),
+    "temperature": ("Temperature", sweep_figures.temperature_figures),
+    "at_domain": ("AT domain", sweep_figures.at_domain_figures),
+    "cost": ("Cost", sweep_figures.cost_figures),
+    "learning": ("Learning curves", trial_figures.learning_figures),
+    "domains": ("AT and ST users", trial_figures.domain_figures),
+    "alpha": ("Similarity weights", trial_figures.alpha_figures),
+}
+
+
+def pictures_of(results: Results, kind: str) -> list[Picture]:
+    return [picture for study in results.studies for picture in paint(FIGURES[kind][1], study)]
+
+
+def _stem(kind: str, place: int) -> str:
+    return f"{kind}-{place + 1}" if place else kind
+
+
+def picture_files(kind: str, pictures: Sequence[Picture]) -> dict[str, bytes]:
+    return {
+        f"{_stem(kind, place)}.{suffix}": content
+        for place, picture in enumerate(pictures)
+        for suffix, content in picture.files.items()
+    }
+
+
+def write_report(results: Results) -> None:
+    """Into the first run's folder."""
+    tables = {kind: make(results) for kind, make in TABLES.items()}
+    pictures = {kind: pictures_of(results, kind) for kind in FIGURES}
+    files = {
+        f"{_stem(kind, place)}.{suffix}": decoded(table_text(results, table, suffix)).encode()
+        for kind in tables
+        for place, table in enumerate(tables[kind])
+        for suffix in WRITERS
+    }
+    for kind in pictures:
+        files |= picture_files(kind, pictures[kind])
+    folder = results.runs[0].folder
+    replace_files(folder / REPORT_FILES, [*TABLES, *FIGURES], [*WRITERS, "png", "pdf"], files)
+    write_output(folder / REPORT, decoded(_html(results, tables, pictures)).encode())
+
+
+def replace_files(
+    folder: Path, kinds: Sequence[str], suffixes: Sequence[str], files: dict[str, bytes]
+) -> None:
+    """A figure left by an earlier report, of other folders, would pass for one of this."""
+    for name, content in files.items():
+        write_output(folder / name, content)
+    ours = re.compile(rf"({'|'.join(kinds)})(-\d+)?\.({'|'.join(suffixes)})")
+    for path in folder.glob("*"):
+        if ours.fullmatch(path.name) and path.name not in files:
+            path.unlink(missing_ok=True)
+
+
+def _html(
+    results: Results, tables: dict[str, list[Table]], pictures: dict[str, list[Picture]]
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return environment.get_template("report.html.jinja").render(
+        runs=[
+            {
+                "name": run.folder.resolve().name,
+                "finished": run.results["trial"].nunique(),
+                **run.manifest,
+            }
+            for run in results.runs
+        ],
+        studies=[study_text(study[0]) for study in results.studies],
+        remarks=results.remarks,
+        tables=tables,
+        figures=[(kind, FIGURES[kind][0], each) for kind, each in pictures.items() if each],
+        common=_common_settings(results),
+        version=version("fedrbn-ray"),
+    )
+
+
+def _common_settings(results: Results) -> dict[str, str]:
+    differ = varied(results.configs)
+    return {
+        name: value_text(name, value)
+        for config in results.configs
+        for name, value in config.settings.items()
+        if value is not None and name not in differ
+    }

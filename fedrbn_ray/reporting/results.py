@@ -1,0 +1,219 @@
+"""The results of several runs, gathered so that nothing but seeds is ever averaged."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.utils.grouping import grouped
+from fedrbn_ray.utils.source import SOURCE
+from fedrbn_ray.utils.text import listed
+
+# Scores that differ in one of these answer different questions, and share no figure.
+STUDY = ("data", "threat_model", "epsilon", "attack_steps")
+AT_SETTING = ("at_ratio", "at_domains")
+
+_some = partial(listed, most=6)
+
+
+class Spread(NamedTuple):
+    mean: float
+    std: float | None  # The sample standard deviation, which one seed does not have.
+    seeds: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread | None":
+        if not values or any(map(pd.isna, values)):
+            return None
+        return cls(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
+
+
+@dataclass(frozen=True)
+class SeedResult:
+    """What one seed gave, or has given so far."""
+
+    run: StoredRun
+    trial: str
+    test_bn: str | None
+    result: dict[str, Any] = field(compare=False)  # Empty until the trial has finished.
+
+    @property
+    def folder(self) -> Path:
+        return self.run.folder / str(self.run.manifest["trials"][self.trial]["folder"])
+
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        return self.run.rounds[self.run.rounds["trial"] == self.trial]
+
+    @cached_property
+    def users(self) -> pd.DataFrame:
+        users = self.run.users[self.run.users["trial"] == self.trial]
+        return users[users["test_bn"].fillna("") == (self.test_bn or "")]
+
+    @property
+    def evaluations(self) -> list[Any]:
+        rows = self.run.evaluations[self.run.evaluations["trial"] == self.trial].to_dict("records")
+        rows = [row for row in rows if (row["test_bn"] if self.test_bn else None) == self.test_bn]
+        trained_with = self.run.manifest["trials"][self.trial].get("code", {}).values()
+        return [row for row in rows if row["code"] in trained_with] or rows
+
+
+@dataclass(eq=False)
+class Configuration:
+    """One point of a space, with all of its seeds."""
+
+    settings: dict[str, Any]
+    domains: list[str]
+    classes: list[str]
+    smallest_pool: int
+    users: int
+    at_users: int
+    by_seed: dict[int, SeedResult] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> list[SeedResult]:
+        return [outcome for _, outcome in sorted(self.by_seed.items()) if outcome.result]
+
+    def spread(self, column: str) -> Spread | None:
+        return Spread.of([outcome.result[column] for outcome in self.finished])
+
+    @property
+    def validation(self) -> float | None:
+        ra, sa = self.spread("val_ra"), self.spread("val_sa")
+        return (ra.mean + sa.mean) / 2 if ra and sa else None
+
+    def values(self, names: Iterable[str]) -> tuple[Any, ...]:
+        return tuple(self.settings[name] for name in names)
+
+
+@dataclass
+class Results:
+    runs: list[StoredRun]
+    configs: list[Configuration]
+    remarks: list[str]  # What is missing, and what is not as it seems.
+
+    @property
+    def studies(self) -> list[list[Configuration]]:
+        return grouped(self.configs, lambda config: config.values(STUDY))
+
+
+def by_at_setting(configs: Iterable[Configuration]) -> list[list[Configuration]]:
+    """Cells of one study with the same users, whose scores can be set against each other."""
+    return grouped(configs, lambda config: (*config.values(STUDY + AT_SETTING), config.users))
+
+
+def varied(configs: Sequence[Configuration]) -> list[str]:
+    """The settings that tell these configs apart."""
+    names = configs[0].settings if configs else ()
+    return [
+        name for name in names if len({config.settings[name] for config in configs} - {None}) > 1
+    ]
+
+
+def gather(folders: Sequence[Path]) -> Results:
+    distinct = {folder.resolve(): folder for folder in folders}
+    runs = [StoredRun(folder) for folder in distinct.values()]
+    configs: dict[Hashable, Configuration] = {}
+    repeats: list[tuple[SeedResult, SeedResult]] = []
+    for run, data in zip(runs, _data_names(runs), strict=True):
+        about = run.manifest["data"]
+        pool = min(domain["pool"] for domain in about["domains"].values())
+        rows: list[Any] = run.results.fillna({"test_bn": ""}).to_dict("records")
+        results = {(row["trial"], row["test_bn"] or None): row for row in rows}
+        for name, trial in run.manifest["trials"].items():
+            for point in trial["points"]:
+                settings = point["settings"] | {"data": data}
+                seed, bn = settings.pop("seed"), point["test_bn"]
+                counts = pool, trial["users"], trial["at_users"]
+                config = Configuration(settings, list(about["domains"]), about["classes"], *counts)
+                config = configs.setdefault(frozenset(settings.items()), config)
+                outcome = SeedResult(run, name, bn, results.get((name, bn), {}))
+                first = config.by_seed.setdefault(seed, outcome)
+                if outcome.result and not first.result:
+                    config.by_seed[seed] = outcome
+                elif outcome.result and first is not outcome:
+                    repeats.append((first, outcome))
+    in_order = list(configs.values())
+    names = dict.fromkeys(name for config in in_order for name in config.settings)
+    for config in in_order:  # Methods have settings of their own.
+        config.settings = names | config.settings
+    return Results(runs, in_order, _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order))
+
+
+def _data_names(runs: Sequence[StoredRun]) -> list[str]:
+    """Data is the same if its pixels are, whatever its path."""
+    names: dict[str, str] = {}
+    for run in runs:
+        fingerprint = run.manifest["data"]["fingerprint"]
+        path = next(iter(run.manifest["trials"].values()))["settings"]["data"]
+        name = Path(path).name or path
+        names.setdefault(
+            fingerprint, f"{name} ({fingerprint[:8]})" if name in names.values() else name
+        )
+    return [names[run.manifest["data"]["fingerprint"]] for run in runs]
+
+
+def _remarks(runs: Sequence[StoredRun], configs: Sequence[Configuration]) -> list[str]:
+    noted, failed, stopped, unfinished = defaultdict(list), [], [], []
+    outcomes = (outcome for config in configs for outcome in config.by_seed.values())
+    for outcome in {(o.run, o.trial): o for o in outcomes}.values():
+        name = f"{outcome.run.folder.name}/{outcome.trial}" if len(runs) > 1 else outcome.trial
+        trial = outcome.run.manifest["trials"][outcome.trial]
+        if outcome.result:
+            if pd.notna(outcome.result["notes"]):
+                noted[outcome.result["notes"]].append(name)
+        elif trial["status"] == "failed":
+            failed.append(f"Failed: {name}: {trial.get('cause')}")
+        elif trial["status"] == "stopped":
+            stopped.append(name)
+        else:
+            unfinished.append(name)
+    left_out = (f"Left out: {each['cause']}." for r in runs for each in r.manifest["left_out"])
+    data_notes = (f"Note on the data: {n}." for r in runs for n in r.manifest["data"]["notes"])
+    return [
+        *dict.fromkeys([*left_out, *data_notes]),
+        *(f"Note on {_some(names)}: {note}." for note, names in noted.items()),
+        *([f"Stopped early by ASHA, and so not tested: {_some(stopped)}"] if stopped else []),
+        *failed,
+        *([f"Unfinished: {_some(unfinished)}"] if unfinished else []),
+    ]
+
+
+def _mixed(configs: Sequence[Configuration]) -> list[str]:
+    """A later release may have corrected a result, and devices round differently."""
+    sources, versions = set(), defaultdict(set)
+    for outcome in (outcome for config in configs for outcome in config.finished):
+        manifest = outcome.run.manifest
+        trial = manifest["trials"][outcome.trial]
+        packages = trial.get("packages") or manifest["packages"]
+        release = packages["fedrbn-ray"]
+        if SOURCE in packages:
+            versions[f"fedrbn-ray {release}"].add(packages[SOURCE])
+        for actor in trial.get("actors", [])[:1]:
+            sources.add(f"fedrbn-ray {release} on {actor['device']}")
+        for name, digest in trial.get("code", {}).items():
+            versions[name].add(digest)
+    return (
+        [f"These results come from {' and '.join(sorted(sources))}."] if len(sources) > 1 else []
+    ) + [
+        f"These results come from {len(digests)} versions of the code of {name}."
+        for name, digests in versions.items()
+        if len(digests) > 1
+    ]
+
+
+def _repeats(repeats: Sequence[tuple[SeedResult, SeedResult]]) -> list[str]:
+    if not repeats:
+        return []
+    differ = [a.trial for a, b in repeats if any(a.result[s] != b.result[s] for s in ("ra", "sa"))]
+    remark = f"{len(repeats)} result(s) repeat an earlier folder's settings and seed, counted once."
+    return [
+        remark
+        + (f" Their scores differ for {_some(differ)}; the first are used." if differ else "")
+    ]

@@ -1,0 +1,78 @@
+"""A trial's checkpoints: when one is written, which are kept, and which one a restart takes."""
+
+import re
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.federated.training import Checkpoint
+from fedrbn_ray.runs.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
+from fedrbn_ray.runs.layout import CHECKPOINTS
+from fedrbn_ray.runs.migrations import LATER_SETTINGS
+from fedrbn_ray.runs.store import Store
+from fedrbn_ray.utils.errors import StorageError
+from fedrbn_ray.utils.files import PARTIAL
+from fedrbn_ray.utils.source import source_digest
+
+_NAME = re.compile(r"round-(\d+)\.safetensors")
+_WORK_PER_SAVE = 20  # So saving takes a twentieth of the time at most.
+
+
+def release() -> str:
+    """How each entry of `trained_with` starts."""
+    ours = f"fedrbn-ray {version('fedrbn-ray')} (source {source_digest()})"
+    return f"{ours} and torch {torch.__version__} on "
+
+
+def _identity(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run may be extended, and its data may move."""
+    return LATER_SETTINGS | settings | {"rounds": None, "data": None}
+
+
+class Checkpoints:
+    def __init__(self, store: Store, folder: str, settings: Settings, fingerprint: str) -> None:
+        self._store, self._folder = store, f"{folder}/{CHECKPOINTS}"
+        self._settings = settings.model_dump(mode="json")
+        self._fingerprint = fingerprint
+        self._newest: str | None = None
+        self._due = 0.0
+        # The releases and devices that trained the rounds so far.
+        self.trained_with: set[str] = set()
+
+    def load(self, notify: Callable[[str], None]) -> Checkpoint | None:
+        """The newest whole checkpoint, if there is one."""
+        names = filter(None, map(_NAME.fullmatch, self._store.names(self._folder)))
+        for round_, name in sorted(((int(name[1]), name[0]) for name in names), reverse=True):
+            try:
+                saved, about = read_checkpoint(self._store.read(f"{self._folder}/{name}") or b"")
+            except DamagedError:
+                notify(f"the checkpoint of round {round_} is damaged, and was passed over")
+                continue
+            ours = _identity(self._settings), self._fingerprint
+            too_far = saved.last.round > self._settings["rounds"]
+            if too_far or (_identity(about["settings"]), about["fingerprint"]) != ours:
+                raise StorageError(f"{self._store}/{self._folder}/{name} is another trial's")
+            self._newest, self.trained_with = name, set(about["trained_with"])
+            return saved
+        return None
+
+    def save(self, checkpoint: Checkpoint, final: bool) -> None:
+        """Keeps the one before, unless the trial has ended. May skip one that is not `final`."""
+        start, round_ = time.monotonic(), checkpoint.last.round
+        name = f"round-{round_:06}.safetensors"
+        if not round_ or (not final and (start < self._due or name == self._newest)):
+            return
+        about = {"settings": self._settings, "fingerprint": self._fingerprint}
+        about["trained_with"] = sorted(self.trained_with)
+        with self._store.writing(f"{self._folder}/{name}") as path:
+            write_checkpoint(path, checkpoint, about)
+        for other in set(self._store.names(self._folder)) - {name, None if final else self._newest}:
+            # A killed writer leaves a partial file, ours or safetensors'.
+            if _NAME.fullmatch(other) or other.startswith((PARTIAL, ".tmp")):
+                self._store.delete(f"{self._folder}/{other}")
+        end = time.monotonic()
+        self._newest, self._due = name, end + _WORK_PER_SAVE * (end - start)

@@ -1,0 +1,29 @@
+"""The files and columns of a run folder, whose format docs/run-folder.md describes."""
+
+from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.federated.reports import UserReport
+
+FORMAT_VERSION = 1
+MANIFEST, RESULTS, ROUNDS, USERS = "manifest.json", "results.csv", "rounds.csv", "users.csv"
+LOG, TRIALS, CHECKPOINTS, TENSORBOARD = "ray.log", "trials", "checkpoints", "tensorboard"
+ALPHA, REPORT, REPORT_FILES = "alpha.csv", "report.html", "report"
+EVALUATIONS, EVALUATION_FILES = "evaluations.csv", "evaluations"
+EVALUATION_DETAILS = [f"{EVALUATION_FILES}/{n}" for n in ("users.csv", "checks.csv", "epsilon.png")]
+EVALUATION_USERS, EVALUATION_CHECKS, EVALUATION_FIGURE = EVALUATION_DETAILS
+OURS = [MANIFEST, RESULTS, ROUNDS, USERS, LOG, TRIALS, CHECKPOINTS, ALPHA, REPORT, REPORT_FILES]
+OURS += ["model.safetensors", "last.safetensors", EVALUATIONS, EVALUATION_FILES]
+
+KEY = ["trial", "method", "lambda", "seed"]
+# Released columns keep their places, and a new setting follows them by itself.
+_RESULTS = """ra sa val_ra val_sa macs paper_macs users at_users tested_round temperature weights
+    test_bn warmup_rounds clip_norm prox_mu fedrob_penalty users_per_domain users_per_round
+    share_sizes size_concentration at_ratio at_domains data image_size normalize augment pool_images
+    val_ratio max_train max_val max_test model rounds batch_size lr eval_every epsilon attack_steps
+    threat_model notes precision label_skew label_concentration classes_per_user local_epochs
+    lr_schedule momentum weight_decay"""
+_ROUNDS = "round train_seconds clean_loss adv_loss calibration_loss val_ra val_sa epoch_seconds"
+COLUMNS = {
+    RESULTS: list(dict.fromkeys([*KEY, *_RESULTS.split(), *Settings.names()])),
+    ROUNDS: [*KEY, *_ROUNDS.split()],
+    USERS: [*KEY, "test_bn", *UserReport._fields],
+}

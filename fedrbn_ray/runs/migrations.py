@@ -1,0 +1,34 @@
+"""What an earlier release stored, as this one would have written it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fedrbn_ray.config.schema import MAKES_USERS, Settings, switched_off
+from fedrbn_ray.runs.files import Row
+from fedrbn_ray.runs.layout import COLUMNS, RESULTS
+
+_DEFAULTS = Settings().model_dump()
+# Those that format 1 began without. A run that lacks one ran under its default.
+LATER_SETTINGS = {n: _DEFAULTS[n] for n in COLUMNS[RESULTS][COLUMNS[RESULTS].index("notes") + 1 :]}
+_UNREAD = switched_off(_DEFAULTS) | set(Settings.names("method"))
+
+
+def with_later_settings(read: Mapping[str, Any]) -> dict[str, Any]:
+    """For a point or a result, where a setting that is not read is None."""
+    lacking = (name for name in LATER_SETTINGS if name not in read)
+    return {**read} | {name: None if name in _UNREAD else _DEFAULTS[name] for name in lacking}
+
+
+def for_every_point(results: Iterable[Row], trials: Mapping[str, Any]) -> list[Row]:
+    """Values of a setting that make the same users share a trial, and each gets its own row."""
+    rows: dict[tuple[str, ...], Row] = {}
+    for row in map(with_later_settings, results):
+        points = trials.get(row["trial"], {}).get("points", [])
+        asked = [p["settings"] for p in points if p["test_bn"] == (row["test_bn"] or None)]
+        merged = [name for name in MAKES_USERS if len({each[name] for each in asked}) > 1]
+        if not row["at_domains"]:  # Nobody is AT.
+            merged = [name for name in merged if name != "at_domains"]
+        for each in asked or [row]:
+            values = {name: each[name] for name in merged}
+            rows.setdefault((row["trial"], row["test_bn"], *values.values()), row | values)
+    return list(rows.values())

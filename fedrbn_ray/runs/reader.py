@@ -1,0 +1,123 @@
+"""A run as later commands find it, finished or not, in a folder or a bucket."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedrbn_ray.config.layers import Layer, validate
+from fedrbn_ray.config.schema import BUILTIN, Settings
+from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.loading import list_data, load_images
+from fedrbn_ray.runs.files import Row, csv_bytes, csv_rows, whole_lines
+from fedrbn_ray.runs.layout import ALPHA, EVALUATIONS, MANIFEST, RESULTS, ROUNDS, USERS
+from fedrbn_ray.runs.manifest import parse_manifest
+from fedrbn_ray.runs.migrations import for_every_point, with_later_settings
+from fedrbn_ray.runs.store import open_store
+from fedrbn_ray.runs.tables import parse_alpha, parse_table
+from fedrbn_ray.utils.errors import InputError, StorageError, unknown
+from fedrbn_ray.utils.files import expanded
+from fedrbn_ray.utils.grouping import grouped
+from fedrbn_ray.utils.text import listed
+
+
+class StoredRun:
+    def __init__(self, where: str | os.PathLike[str]) -> None:
+        self.store, self.folder = open_store(os.fspath(where), "the run"), expanded(where)
+        self.manifest = parse_manifest(self.read(MANIFEST), self.store)
+        self.trials: dict[str, Any] = self.manifest["trials"]
+        self.classes: list[str] = self.manifest["data"]["classes"]
+        self._rows: dict[str, dict[str, list[Row]]] = {}
+
+    def read(self, name: str) -> bytes:
+        try:
+            content = self.store.read(name)
+        except StorageError as error:
+            raise InputError(str(error)) from None
+        if content is None:
+            kind = "a run folder" if name == MANIFEST else "whole"
+            holds_runs = name == MANIFEST and any(self.folder.glob(f"*/{MANIFEST}"))
+            hint = f"; did you mean {self.folder / '*'}?" if holds_runs else ""
+            raise InputError(
+                f"{self.store} is not {kind}: it has no {os.path.normpath(name)}{hint}"
+            )
+        return content
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        needed = ("test_bn", "at_domains", "ra", "sa", "val_ra", "val_sa", "macs", "paper_macs")
+        stored = self._table(RESULTS, content := self.read(RESULTS), *needed, "notes")
+        rows = for_every_point(csv_rows(content + b"\n"), self.trials)
+        return self._table(RESULTS, csv_bytes(with_later_settings(dict(stored)), rows))
+
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        content = whole_lines(self.read(ROUNDS))
+        return self._table(ROUNDS, content, "round", "clean_loss", "val_ra", "val_sa")
+
+    @cached_property
+    def users(self) -> pd.DataFrame:
+        content = whole_lines(self.read(USERS))
+        return self._table(USERS, content, "test_bn", "user", "domain", "role", "ra", "sa")
+
+    @cached_property
+    def evaluations(self) -> pd.DataFrame:
+        if EVALUATIONS not in self.store.names():
+            return pd.DataFrame(columns=["trial"])
+        needed = ("test_bn", "epsilon", "ra", "sa", "worst_ra", "worst_of", "warnings", "code")
+        return self._table(EVALUATIONS, self.read(EVALUATIONS), *needed)
+
+    def alpha(self, trial: str) -> pd.DataFrame:
+        name = f"{self.trials[trial]['folder']}/{ALPHA}"
+        users = self.users["user"][self.users["trial"] == trial]
+        return parse_alpha(self.read(name), f"{self.store}/{name}", users)
+
+    def _table(self, name: str, content: bytes, *needed: str) -> pd.DataFrame:
+        return parse_table(content, f"{self.store}/{name}", "trial", *needed)
+
+    def rows(self, name: str, trial: str) -> list[Row]:
+        """One trial's, as text, so that no number changes."""
+        if name not in self._rows:
+            by_trial = grouped(csv_rows(self.read(name)), lambda row: row.get("trial"))
+            self._rows[name] = {rows[0].get("trial", ""): rows for rows in by_trial}
+        return self._rows[name].get(trial, [])
+
+    def settings(self, trial: str) -> Settings:
+        stored = Layer(self.trials[trial]["settings"], f"{self.store}/{MANIFEST}")
+        return validate(Settings, [stored])
+
+    def finished(self, named: str | None) -> list[str]:
+        """The finished trials, or those that are named, with commas between."""
+        done = [name for name, trial in self.trials.items() if trial["status"] == "finished"]
+        names = list(dict.fromkeys(named.split(","))) if named else done
+        for name in names:
+            if name not in self.trials:
+                advice = f"the run has {listed(list(self.trials))}"
+                raise InputError(unknown("trial", name, self.trials, advice))
+            if name not in done:
+                raise InputError(f"the trial {name} has not finished, so it has no tested model")
+        if not names:
+            raise InputError(f"no trial of {self.store} has finished, so there is no tested model")
+        return names
+
+    @property
+    def directory(self) -> Path:
+        """What the run's relative paths start from: where it was started, if that is here."""
+        started = Path(self.manifest.get("directory", "."))
+        return started if started.is_dir() else Path.cwd()
+
+    def dataset(self, settings: Settings, moved_to: str | None) -> Dataset:
+        data = moved_to or settings.data
+        if not moved_to and data != BUILTIN:
+            places = [folder / expanded(data) for folder in (self.directory, Path.cwd())]
+            if not (found := [place for place in places if place.exists()]):
+                raise InputError(f"the run's data, {data}, is gone; say where it is with --data")
+            data = str(found[0])
+        dataset = load_images(list_data(data), settings.image_size)
+        if dataset.fingerprint() != self.manifest["data"]["fingerprint"]:
+            raise InputError(
+                f"{data} is not the data that the run had: its images, labels or domains differ"
+            )
+        return dataset

@@ -1,0 +1,78 @@
+"""A planned trial, and who is told of its progress. Plain data, which needs no torch."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.federated.reports import FinalReport, RoundReport
+from fedrbn_ray.utils.plugins import is_reference
+
+
+class Point(NamedTuple):
+    """A configuration in the sweep. Several may share one trial."""
+
+    settings: dict[str, Any]  # With None for those that its method does not read.
+    test_bn: str | None  # Which of the trial's results it has.
+
+
+class LeftOut(NamedTuple):
+    method: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    settings: Settings
+    effective: dict[str, Any]  # The settings, with None for those that cannot change the result.
+    points: tuple[Point, ...]
+    users: int
+    at_users: int
+    macs: int
+    paper_macs: int
+    user_costs: tuple[int, ...]  # The MACs of each user in a typical round.
+    padded_images: int
+    image_costs: tuple[int, int]  # The MACs of one image, for an ST user and an AT user.
+    weight_bytes: int
+    extendable: bool  # Its first rounds do not depend on how many there are.
+
+    @property
+    def test_bns(self) -> list[str | None]:
+        return list(dict.fromkeys(point.test_bn for point in self.points))
+
+    @property
+    def code(self) -> tuple[str, ...]:
+        """The method and the model, if either is the user's own."""
+        names = self.settings.method, self.settings.model
+        return names if any(map(is_reference, names)) else ()
+
+    @property
+    def work(self) -> int:
+        return self.macs * self.settings.rounds
+
+
+class Placement(NamedTuple):
+    """Where a client runs, as it sees it."""
+
+    node: str
+    pid: int
+    cpus: float
+    gpus: float
+    gpu_ids: list[str]
+    device: str
+    device_name: str
+    threads: int
+
+
+class Observer:
+    def on_start(self, trial: Trial) -> None: ...
+
+    def on_round(self, trial: Trial, report: RoundReport) -> None: ...
+
+    def on_notice(self, trial: Trial, notice: str) -> None: ...
+
+    def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None: ...
+
+    def on_stop(self, trial: Trial, round_: int) -> None: ...
+
+    def on_failure(self, trial: Trial, cause: str, traceback: str = "") -> None: ...

@@ -1,0 +1,68 @@
+"""Whether a command continues the run that is stored, or asks for another one."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from fedrbn_ray.utils.errors import InputError
+
+Manifest = Mapping[str, Any]
+
+
+def check_continues(
+    stored: Manifest, asked: Manifest, reached: Mapping[str, int], where: object
+) -> None:
+    """The same trials on the same data, with at most more seeds and another number of rounds."""
+    # As the manifest would hold them: tuples become lists.
+    difference = _difference(stored, json.loads(json.dumps(asked)), reached)
+    if difference:
+        arguments = [stored, *stored.get("resumed", [])][-1].get("arguments") or []
+        last = f" It last ran with: {shlex.join(arguments)}" if arguments else ""
+        raise InputError(f"--resume cannot continue {where}: {difference}.{last}")
+
+
+def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -> str | None:
+    if stored["command"] != asked["command"]:
+        return f"it was made by {stored['command']}, not by {asked['command']}"
+    if bool(stored.get("search")) != bool(asked.get("search")):
+        return "only one of the two spaces has random axes or early stopping"
+    old, new = stored["trials"], asked["trials"]
+    for name, trial in old.items():
+        rounds = trial["settings"]["rounds"]
+        done = rounds if trial["status"] == "finished" else reached.get(name, 0)
+        # A setting that is in the name finds no match, so the nearest trial stands in.
+        match = new.get(name) or min(new.values(), key=lambda t: len(_changes(trial, t, done)))
+        if changes := _changes(trial, match, done):
+            return f"for {name}, {', and '.join(changes)}"
+        if done and not match["extendable"] and match["settings"]["rounds"] != rounds:
+            return f"{name} has a schedule or ASHA, so its number of rounds cannot change"
+        if name not in new or _points(trial) != _points(match):
+            return f"the space around {name} has changed"
+    known = {json.dumps(_points(trial, "seed"), sort_keys=True) for trial in old.values()}
+    for name in new.keys() - old.keys():
+        if json.dumps(_points(new[name], "seed"), sort_keys=True) not in known:
+            return f"{name} is new, and differs from its trials by more than the seed"
+    before, now = stored["data"], asked["data"]
+    for key in ("domains", "classes"):
+        if before[key] != now[key]:
+            return f"the data's {key} were {before[key]}, and are now {now[key]}"
+    if before["fingerprint"] != now["fingerprint"]:
+        return "the data's images or labels have changed"
+    return None
+
+
+def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
+    before, now = old["settings"], new["settings"]
+    return [
+        f"{name} was {before.get(name)} and is now {now.get(name)}"
+        for name in now | before
+        if name != "data"  # The fingerprint speaks for it.
+        and before.get(name) != now.get(name)
+        and not (name == "rounds" and now[name] > rounds_done)
+    ]
+
+
+def _points(trial: Manifest, *ignored: str) -> list[Manifest]:
+    blanks = dict.fromkeys(("data", "rounds", *ignored))
+    return [point | {"settings": point["settings"] | blanks} for point in trial["points"]]

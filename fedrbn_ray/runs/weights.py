@@ -1,0 +1,50 @@
+"""A state as a safetensors file: `shared/<tensor>`, and `user<N>/<tensor>` for every user."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.federated.state import State
+from fedrbn_ray.methods.base import drawn
+from fedrbn_ray.models.arrays import Arrays
+from fedrbn_ray.runs.layout import FORMAT_VERSION
+from fedrbn_ray.runs.migrations import LATER_SETTINGS
+from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.plugins import is_reference
+
+
+def weights_file(state: State, settings: Settings) -> bytes:
+    owners = {"shared": state.shared} | {f"user{k}": own for k, own in state.local.items()}
+    tensors = {f"{who}/{name}": a for who, arrays in owners.items() for name, a in arrays.items()}
+    about: dict[str, Any] = {"format_version": FORMAT_VERSION, "round": state.round}
+    about["settings"] = settings.model_dump()
+    if is_reference(settings.method):  # It may have chosen the users itself.
+        about["trained"] = sorted(state.trained)
+    # One key, since safetensors writes several in a random order and the bytes would differ.
+    return safetensors.numpy.save(tensors, {"fedrbn": json.dumps(about)})
+
+
+def read_weights(content: bytes, path: str, settings: Settings, users: int) -> State:
+    owners: dict[str, Arrays] = defaultdict(dict)
+    try:
+        for key, array in safetensors.numpy.load(content).items():
+            owner, name = key.split("/", 1)
+            owners[owner][name] = array
+        # The library gives the metadata of a file, but not of bytes.
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        about = json.loads(header["__metadata__"]["fedrbn"])
+        round_, its = about["round"], LATER_SETTINGS | about["settings"]
+    except (SafetensorError, KeyError, ValueError):
+        raise InputError(f"{path} is damaged") from None
+    for key, value in settings.model_dump(mode="json", exclude={"data"}).items():
+        if its.get(key) != value:
+            raise InputError(f"{path} is another trial's: its {key} is {its.get(key)}, not {value}")
+    trained = about.get("trained") or [
+        k for r in range(round_) for k in drawn(settings, users, r + 1)
+    ]
+    local = {k: owners[f"user{k}"] for k in range(users)}
+    return State(round_, owners["shared"], local, trained=frozenset(trained))

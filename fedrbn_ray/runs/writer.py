@@ -1,0 +1,268 @@
+"""Writing the run folder, whose format docs/run-folder.md describes."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from fedrbn_ray.federated.reports import (
+    Alpha,
+    FinalReport,
+    RoundReport,
+    val_columns,
+)
+from fedrbn_ray.runs.files import Row, RunFiles
+from fedrbn_ray.runs.layout import (
+    ALPHA,
+    COLUMNS,
+    EVALUATION_DETAILS,
+    EVALUATIONS,
+    FORMAT_VERSION,
+    KEY,
+    LOG,
+    MANIFEST,
+    OURS,
+    RESULTS,
+    ROUNDS,
+    TRIALS,
+    USERS,
+)
+from fedrbn_ray.runs.manifest import parse_manifest
+from fedrbn_ray.runs.migrations import for_every_point
+from fedrbn_ray.runs.records import Observer, Placement, Trial
+from fedrbn_ray.runs.resuming import check_continues
+from fedrbn_ray.runs.store import Folder, Store
+from fedrbn_ray.utils.errors import InputError, StorageError
+
+_DONE = ("finished", "stopped")
+
+
+def check_usable(store: Store, resume: bool = False) -> None:
+    if isinstance(store, Folder) and os.path.isfile(store.path):  # noqa: PTH113 (never raises)
+        raise InputError(f"--out {store} is not a folder")
+    try:
+        names = store.names()
+    except StorageError as error:
+        raise InputError(f"cannot use --out: {error}") from None
+    if resume and MANIFEST in names:
+        return
+    for name in OURS:
+        if name in names:
+            hint = "pass --resume, or " if MANIFEST in names else ""
+            raise InputError(
+                f"--out {store} already holds a run (it has {name}); {hint}choose another folder"
+            )
+
+
+def _key(trial: Trial) -> dict[str, Any]:
+    return {"trial": trial.name} | {name: trial.effective[name] for name in KEY[1:]}
+
+
+def _alpha_csv(alpha: Alpha) -> bytes:
+    rows = zip(["user", *alpha.st_users], chain([alpha.at_users], alpha.weights), strict=True)
+    lines = (",".join(map(str, [user, *np.asarray(row).tolist()])) + "\n" for user, row in rows)
+    return "".join(lines).encode()
+
+
+class RunWriter(Observer):
+    """Creates the folder or takes it up again, and keeps it true as trials report.
+
+    With a `remote` store, `path` is a local copy of its tables, for appending to and for reports.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        trials: Sequence[Trial],
+        about: dict[str, Any],
+        resume: bool = False,
+        remote: Store | None = None,
+    ) -> None:
+        self.path = path.absolute()
+        self.files = RunFiles(self.path, remote)
+        self._results: dict[str, list[Row]] = {}
+        self.reached: dict[str, int] = {}  # The last round that each trial has in rounds.csv.
+        self._packages, self._code = about.get("packages"), about.get("code", {})
+        self._sweep = about["command"] == "tune"
+        # The mean of validation RA and SA, by trial and round.
+        self.validations: dict[str, dict[int, float]] = {}
+        self.superseded: str | None = None  # Where results went that more rounds will replace.
+        self.planned = {trial.name: trial for trial in trials}
+        self.fingerprint: str = about["data"]["fingerprint"]
+        self._trials = {trial.name: self._entry(trial) for trial in trials}
+        self._manifest = {"format_version": FORMAT_VERSION, **about, "trials": self._trials}
+        store = self.files.store
+        check_usable(store, resume)
+        if resume and (stored := store.read(MANIFEST)) is not None:
+            self._take_up(parse_manifest(stored, store), store)
+        else:
+            self._write_manifest()
+            for name in COLUMNS:
+                self.files.write_rows(name, [])
+
+    def _entry(self, trial: Trial) -> dict[str, Any]:
+        return {
+            "status": "unfinished",
+            "folder": f"{TRIALS}/{trial.name}" if self._sweep else ".",
+            "settings": trial.settings.model_dump(),
+            "users": trial.users,
+            "at_users": trial.at_users,
+            "extendable": trial.extendable,
+            "points": [point._asdict() for point in trial.points],
+        }
+
+    def add(self, trials: Sequence[Trial], search: dict[str, Any] | None) -> None:
+        """All trials so far, after a search has drawn more."""
+        for trial in trials:
+            entry = self._entry(trial)
+            self._trials.setdefault(trial.name, entry)["points"] = entry["points"]
+            self.planned[trial.name] = trial
+        self._manifest["search"] = search
+        self._write_results()  # A finished trial may have a new point.
+        self._write_manifest()
+
+    @property
+    def trial_folders(self) -> dict[str, str]:
+        return {name: trial["folder"] for name, trial in self._trials.items()}
+
+    def is_finished(self, trial: Trial) -> bool:
+        """Or stopped early, which leaves no work either."""
+        return self._trials[trial.name]["status"] in _DONE
+
+    @property
+    def finished(self) -> bool:
+        return all(trial["status"] in _DONE for trial in self._trials.values())
+
+    def _take_up(self, stored: dict[str, Any], store: Store) -> None:
+        alphas = [f"{folder}/{ALPHA}" for folder in self.trial_folders.values()]
+        self.files.download(*COLUMNS, LOG, *alphas)
+        tables = {name: self.files.read_rows(name, stored["trials"]) for name in COLUMNS}
+        self.reached = {row["trial"]: int(row["round"]) for row in tables[ROUNDS]}
+        check_continues(stored, self._manifest, self.reached, store)
+
+        results: dict[str, list[Row]] = {}
+        for row in tables[RESULTS]:
+            results.setdefault(row["trial"], []).append(row)
+        with_users = {row["trial"] for row in tables[USERS]}
+        for name, old in stored["trials"].items():
+            extended = old["settings"]["rounds"] < self._trials[name]["settings"]["rounds"]
+            whole = old["status"] == "finished" and name in results.keys() & with_users
+            if whole and not extended:
+                self._trials[name], self._results[name] = old, results[name]
+            elif old["status"] == "stopped":
+                self._trials[name] = old
+            else:
+                if whole:
+                    self.superseded = f"before-resume-{len(stored.get('resumed', [])) + 1}"
+                self._trials[name] |= {k: old[k] for k in ("started", "notices") if k in old}
+        for row in tables[ROUNDS]:
+            settings, round_ = self._trials[row["trial"]]["settings"], int(row["round"])
+            if round_ < settings["rounds"] and round_ % (settings["eval_every"] or 1):
+                row |= {"val_ra": "", "val_sa": ""}  # It was the last round, and is no more.
+            self._note_validation(row)
+
+        keys = ("created", "arguments", "directory", "packages", "code", "hardware")
+        now = {key: self._manifest.get(key) for key in keys}
+        resumed = [*stored.get("resumed", []), now]
+        self._manifest = stored | {"trials": self._trials, "resumed": resumed}
+        if self.superseded and MANIFEST not in store.names(self.superseded):
+            for name in (*COLUMNS, MANIFEST):
+                self.files.write(f"{self.superseded}/{name}", store.read(name) or b"")
+        for name in (EVALUATIONS, *EVALUATION_DETAILS) if self.superseded else ():
+            if (evaluated := store.read(name)) is not None:
+                self.files.write(f"{self.superseded}/{name}", evaluated)
+                store.delete(name)
+        # The manifest last: it must never give an old result a new number of rounds.
+        self._write_results()
+        self.files.write_rows(USERS, (r for r in tables[USERS] if r["trial"] in self._results))
+        self.files.write_rows(ROUNDS, tables[ROUNDS])
+        self._write_manifest()
+
+    def on_start(self, trial: Trial) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self._trials[trial.name].setdefault("started", now)
+        self._write_manifest()
+
+    def on_round(self, trial: Trial, report: RoundReport) -> None:
+        self.on_rounds(trial, [report])
+
+    def on_rounds(self, trial: Trial, reports: Sequence[RoundReport]) -> None:
+        first = reports[0].round
+        if first <= self.reached.get(trial.name, 0):  # It fell back to a checkpoint.
+            old = self.files.read_rows(ROUNDS, self._trials)
+            kept = (r for r in old if r["trial"] != trial.name or int(r["round"]) < first)
+            self.files.write_rows(ROUNDS, kept)
+        self.reached[trial.name] = reports[-1].round
+        rows = [_key(trial) | {"round": report.round} | report.metrics() for report in reports]
+        self.files.append_rows(ROUNDS, rows)
+        for row in rows:
+            self._note_validation(row)
+
+    def _note_validation(self, row: Row) -> None:
+        if row.get("val_ra", "") != "":
+            score = fmean([float(row["val_ra"]), float(row["val_sa"])])
+            self.validations.setdefault(row["trial"], {})[int(row["round"])] = score
+
+    def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None:
+        notes = list(report.notes)
+        if any(actor.gpus and actor.device == "cpu" for actor in actors):
+            notes.append("the actors held GPUs that CUDA could not use, and ran on the CPU")
+        if trial.settings.precision == "tf32" and any(actor.device == "cpu" for actor in actors):
+            notes.append("TF32 needs CUDA, so training was in float32")
+        for bn, tested in report.tests.items():
+            key = _key(trial) | {"test_bn": bn}
+            self.files.append_rows(USERS, [key | user._asdict() for user in tested.users])
+        if report.alpha:
+            self.files.write(f"{self.trial_folders[trial.name]}/{ALPHA}", _alpha_csv(report.alpha))
+        macs, paper_macs = report.counted_macs or (trial.macs, trial.paper_macs)
+        common = {
+            "trial": trial.name,
+            **trial.effective,
+            "macs": macs,
+            "paper_macs": paper_macs,
+            "users": trial.users,
+            "at_users": trial.at_users,
+            "tested_round": report.round,
+            "notes": "; ".join(notes),
+        }
+        self._results[trial.name] = [
+            common | {"test_bn": bn} | tested.test._asdict() | val_columns(tested.val)
+            for bn, tested in report.tests.items()
+        ]
+        self._write_results()
+        self._trials[trial.name].update(
+            status="finished",
+            actors=[actor._asdict() for actor in actors],
+            packages=self._packages,
+            code={name: self._code[name] for name in trial.code if name in self._code},
+        )
+        self._write_manifest()
+
+    def on_stop(self, trial: Trial, round_: int) -> None:
+        self._trials[trial.name].update(status="stopped", stopped_round=round_)
+        self._write_manifest()
+
+    def on_notice(self, trial: Trial, notice: str) -> None:
+        self._trials[trial.name].setdefault("notices", []).append(notice)
+        self._write_manifest()
+
+    def on_failure(self, trial: Trial, cause: str, traceback: str = "") -> None:
+        if trial.name not in self._results:
+            self._trials[trial.name].update(status="failed", cause=cause, traceback=traceback)
+            with suppress(StorageError):  # A full disk may be the very cause, which must be shown.
+                self._write_manifest()
+
+    def _write_results(self) -> None:
+        # In the order of the space, whichever trial finished first.
+        rows = (row for name in self._trials for row in self._results.get(name, ()))
+        self.files.write_rows(RESULTS, for_every_point(rows, self._trials))
+
+    def _write_manifest(self) -> None:
+        self.files.write(MANIFEST, json.dumps(self._manifest, indent=2).encode())

@@ -1,0 +1,1 @@
+"""Errors, keyed randomness, files and the user's own code: what every layer needs."""

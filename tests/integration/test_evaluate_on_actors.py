@@ -1,0 +1,24 @@
+"""`evaluate` under Ray."""
+
+import json
+import shutil
+
+from folders import trained
+from processes import Running, command, succeed, wait_until
+
+from fedrbn_ray import api
+
+
+def test_actors_give_the_same_results_and_go_on_after_a_kill(tmp_path):
+    flags = {"data": "builtin", "rounds": 3, "warmup_rounds": 1, "users_per_domain": 2}
+    flags |= {"max_train": 200, "max_val": 20, "max_test": 120, "attack_steps": 3}
+    run = trained(tmp_path / "run", "method: fedrbn", **flags)
+    here = shutil.copytree(run, tmp_path / "here")
+    argv = command("evaluate", run, "--steps", 100, "--test-samples", 60, "--check-samples", 0)
+    with Running([*argv, "--actors", "1"], run):
+        (file,) = wait_until(lambda: [*run.glob("evaluations/images/*.json")])
+    saved = len(json.loads(file.read_text())["attacked"])
+    assert 0 < saved < 10 and not (run / "evaluations.csv").exists()
+    assert f"Resuming: {saved} of 10" in succeed([*argv, "--actors", "2"]).stdout
+    api.evaluate(here, steps=100, test_samples=60, check_samples=0, backend="local")
+    assert file.read_bytes() == (here / file.relative_to(run)).read_bytes()

@@ -1,0 +1,149 @@
+"""Whole runs, with real Ray."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from importlib.metadata import version
+
+import pytest
+import torch
+from processes import TINY, command, complaints, environment, manifest, run, succeed, table
+from reference import check_against_one_process
+from safetensors.numpy import load_file
+from support import ROOT, SHARED, needs_shared, same
+
+
+@pytest.fixture(scope="module")
+def sweep(digits_template, tmp_path_factory):
+    cwd = tmp_path_factory.mktemp("sweep")
+    done = succeed(command("tune", "--space", "lambda", "--data", digits_template, *TINY), cwd)
+    (out,) = (cwd / "runs").iterdir()
+    return out, done
+
+
+def test_the_sweep_gives_the_algorithms_own_numbers(sweep):
+    out, _ = sweep
+    check_against_one_process(out)
+    assert len({path.read_bytes()[-999:] for path in out.glob("trials/*/last.safetensors")}) == 6
+
+
+def test_the_sweeps_files(sweep):
+    out, _ = sweep
+    results, rounds, users = (table(out, name) for name in ("results", "rounds", "users"))
+    assert results["method"].tolist() == ["fedrbn"] * 5 + ["fatbn"]
+    assert results["lambda"].fillna(-1).tolist() == [0, 0.25, 0.5, 0.75, 1, -1]
+    first = results.iloc[0]
+    names = ["temperature", "at_ratio", "threat_model", "seed", "users", "at_users"]
+    assert first[names].tolist() == [0.01, 0.2, "pixel", 0, 8, 2]
+    assert first["macs"] == 536_576 * 17 * (2 * 10 + 6 * 3)
+    assert first["paper_macs"] == 536_576 * 24 * (2 * 9 + 6 * 3)
+
+    assert rounds.groupby("trial")["round"].agg(list).tolist() == [[1, 2, 3]] * 6
+    assert (rounds["train_seconds"] > 0).all() and rounds["clean_loss"].notna().all()
+    assert (
+        rounds["epoch_seconds"]
+        .between(0, manifest(out)["hardware"]["actors"] * rounds["train_seconds"], "right")
+        .all()
+    )
+    assert rounds["val_ra"].notna().equals(rounds["round"] > 1)
+    own = users[users["trial"] == first["trial"]]
+    assert own["user"].tolist() == list(range(8))
+    assert own["domain"].tolist() == ["SVHN"] * 4 + ["USPS"] * 4
+    assert own["role"].tolist() == ["AT", "ST", "ST", "ST"] * 2
+    assert own["sa"].mean() == pytest.approx(first["sa"])
+
+    about = manifest(out)
+    assert (about["format_version"], about["packages"]["torch"]) == (1, version("torch"))
+    assert len(about["data"]["fingerprint"]) == 64
+    assert {trial["status"] for trial in about["trials"].values()} == {"finished"}
+
+
+def test_the_sweep_prints_plain_lines_and_its_table_and_logs_the_rest(sweep):
+    out, done = sweep
+    assert not complaints(done) and "\x1b" not in done.stdout and "INFO" not in done.stdout
+    assert "Started a local Ray instance" in (out / "ray.log").read_text()
+    assert re.search(r"round 1/18, 0/6 trials done, about [\d:]+ left", done.stdout)
+    baseline = table(out, "results").iloc[-1]
+    assert re.search(rf"fatbn +- +{baseline['ra']:.1f} +{baseline['sa']:.1f} ", done.stdout)
+    assert f"Files: runs/{out.name}" in done.stdout
+    again = succeed([sys.executable, ROOT / "analysis/results_table.py", out]).stdout
+    assert "paper MACs" in again and again in done.stdout
+    assert f"Report: runs/{out.name}/report.html" in done.stdout
+    assert "RA and SA against λ" in (out / "report.html").read_text(encoding="utf-8")
+
+
+def test_photos_and_the_papers_other_settings_give_the_algorithms_own_numbers(photos, tmp_path):
+    (tmp_path / "space.yaml").write_text(
+        "method: [fedrbn, fatprox, fedrob]\ntest_bn: [clean, adv-uniform, adv]\nimage_size: 16\n"
+        "augment: flip-rotate\nshare_sizes: dirichlet\nusers_per_round: 6\nthreat_model: released"
+    )
+    flags = ["--space", "space.yaml", "--data", photos, *TINY, "--actors", 2, "--out", "out"]
+    done = succeed(command("tune", *flags), tmp_path)
+    assert "Decoding photos" in done.stdout and "Threat model 'released'" in done.stdout
+    check_against_one_process(tmp_path / "out")
+    assert len(manifest(tmp_path / "out")["trials"]) == 3
+    assert len(table(tmp_path / "out", "results")) == 5
+
+
+LOGICAL_GPU_NODE = """
+import sys
+from fedrbn_ray.backends.ray.cluster import start_local
+from fedrbn_ray.backends.sizing import Node
+
+with start_local(Node(cpus=2, gpus=2)) as address:
+    print(address, flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_eight_actors_share_two_gpus_four_to_a_device(digits, tmp_path):
+    # Device numbers that no machine has keep the GPUs logical where there are real ones.
+    env = {"CUDA_VISIBLE_DEVICES": "98,99", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    out = tmp_path / "out"
+    with subprocess.Popen(
+        [sys.executable, "-c", LOGICAL_GPU_NODE], env=environment(**env), **pipes
+    ) as node:
+        flags = ["--address", node.stdout.readline().strip(), "--cpus-per-actor", 0.25]
+        done = succeed(command("train", "--data", digits, *TINY, *flags, "--out", out), **env)
+    (trial,) = manifest(out)["trials"].values()
+    actors = trial["actors"]
+    assert len({actor["pid"] for actor in actors}) == 8
+    assert {(actor["gpus"], actor["cpus"], actor["threads"]) for actor in actors} == {
+        (0.25, 0.25, 1)
+    }
+    assert Counter(gpu for actor in actors for gpu in actor["gpu_ids"]) == {"98": 4, "99": 4}
+    assert "ran on the CPU" in done.stdout
+    check_against_one_process(out)
+
+
+def test_a_diverged_trial_is_reported_and_the_others_finish(digits, tmp_path):
+    (tmp_path / "space.yaml").write_text("lr: [1e30, 0.1]")
+    flags = ["--space", "space.yaml", "--data", "digits", "--out", "out", *TINY]
+    done = run(command("tune", *flags), tmp_path)
+    assert done.returncode == 1
+    assert "Failed: fedrbn_lr=1e+30_seed=0: training diverged" in done.stdout
+    assert table(tmp_path / "out", "results")["lr"].tolist() == [0.1]
+
+
+@needs_shared("data/digits")
+@pytest.mark.slow
+def test_the_sweep_runs_on_four_domain_digits(tmp_path):
+    flags = ["--data", SHARED / "data/digits", "--max-train", 64, "--max-val", 16, "--max-test", 16]
+    succeed(command("tune", "--space", "lambda", *flags, *TINY, "--out", tmp_path))
+    assert table(tmp_path, "results")["users"].tolist() == [16] * 6
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bf16"])
+def test_cuda_is_used_and_the_actors_do_not_change_the_result(digits, tmp_path, precision):
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    for actors in "12":
+        flags = ["--data", digits, *TINY, "--actors", actors, "--out", tmp_path / actors]
+        succeed(command("train", *flags, "--precision", precision), CUDA_VISIBLE_DEVICES=devices)
+        (trial,) = manifest(tmp_path / actors)["trials"].values()
+        assert {actor["device"] for actor in trial["actors"]} == {"cuda"}
+    assert same(*(load_file(tmp_path / actors / "last.safetensors") for actors in "12"))

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedrbn_ray.federated.exact_sum import PartialSum, weighted_mean
+from fedrbn_ray.utils.errors import DivergedError
+
+
+def mean_in_groups(broadcast, values, weights, groups):
+    sums = []
+    for group in groups:
+        total = PartialSum({"w": broadcast})
+        for user in group:
+            total.add({"w": torch.tensor(values[user])}, weights[user])
+        sums.append(total.arrays())
+    return weighted_mean({"w": broadcast}, sums)["w"]
+
+
+@given(
+    order=st.integers(1, 30).flatmap(lambda users: st.permutations(range(users))),
+    actors=st.integers(1, 8),
+    scale=st.sampled_from([1e-3, 1, 1e4, 1e12]),
+    dtype=st.sampled_from([np.float32, np.float64]),
+)
+def test_the_mean_is_right_and_ignores_order_and_grouping(order, actors, scale, dtype):
+    rng = np.random.default_rng(order)
+    broadcast, *values = (scale * rng.normal(size=(len(order) + 1, 50))).astype(dtype)
+    weights = rng.dirichlet(np.ones(len(order)))
+    alone = mean_in_groups(broadcast, values, weights, [sorted(order)])
+    grouped = mean_in_groups(broadcast, values, weights, np.array_split(order, actors))
+    assert alone.dtype == dtype
+    assert alone.tobytes() == grouped.tobytes()
+    np.testing.assert_allclose(
+        alone, weights @ np.array(values, float), np.finfo(dtype).eps, 1e-10 * max(scale, 1)
+    )
+
+
+def test_the_largest_admitted_values_do_not_overflow():
+    values = [np.array([2.0**21 - 1, 1 - 2.0**21])] * 7
+    mean = mean_in_groups(np.ones(2), values, [1 / 7] * 7, [range(7)])
+    np.testing.assert_allclose(mean, values[0], rtol=1e-14)
+
+
+def test_long_tensors_with_small_and_large_parts_and_thousands_of_users():
+    values = np.random.default_rng(0).normal(size=(3, 300_000)).astype(np.float32)
+    values[1, 200_000] = 1e6
+    mean = mean_in_groups(values[0], values, [0.5, 0.25, 0.25], [[2, 0], [1]])
+    np.testing.assert_allclose(mean, [0.5, 0.25, 0.25] @ values.astype(float), 2**-23, 1e-10)
+    many = mean_in_groups(np.ones(2), [np.array([1, -0.5])] * 8192, [2**-13] * 8192, [range(8192)])
+    assert many.tolist() == [1, -0.5]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -(2.0**21)])
+def test_a_value_that_cannot_be_summed_is_an_error(value):
+    with pytest.raises(DivergedError, match="w is not finite"):
+        mean_in_groups(np.ones(2), [np.array([0, value])], [1], [[0]])

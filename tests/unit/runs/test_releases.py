@@ -1,0 +1,52 @@
+"""What a release stored opens in this one, and a program against it still works."""
+
+import importlib
+import shutil
+
+import pytest
+from folders import printed, without_figures
+from pandas.testing import assert_frame_equal
+from safetensors.numpy import load_file
+from support import ROOT
+from torch.testing import assert_close
+
+from fedrbn_ray import api
+from fedrbn_ray.runs.checkpoint_file import read_checkpoint
+from fedrbn_ray.runs.reader import StoredRun
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+@without_figures()
+def test_a_run_of_release_0_4_is_read_attacked_exported_and_extended(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FIXTURES / "release_0_4")
+    program = importlib.import_module("program")
+    monkeypatch.chdir(tmp_path)
+    program.write_data()
+    run = api.load_run(shutil.copytree(FIXTURES / "release_0_4/run", tmp_path / "run"))
+    assert run.results["at_ratio"].tolist() == [0.3, 0.4] * 2
+    assert len(run.rounds) == 6 and len(run.users) == 12 and len(printed(tmp_path / "run")) > 8
+
+    stored, how = run.evaluations, {"backend": "local", "check_samples": 0}
+    assert_frame_equal(api.evaluate(run, "fgsm", **how), stored)
+    attacked = api.evaluate(run, **how).query("attack == 'pgd'")
+    assert attacked["sa"].tolist() == run.results["sa"][::2].tolist()
+    assert attacked["warnings"].isna().all()
+    assert api.export(run, 1, trial="Averaged_seed=0").exists()
+
+    extended = program.sweep(run, rounds=5, resume=True, backend="local")
+    whole = program.sweep(tmp_path / "whole", rounds=5, backend="local")
+    for trial in ("fedrbn_seed=0", "Averaged_seed=0"):
+        assert StoredRun(run).trials[trial]["notices"] == ["continued from round 3"]
+        files = (f"{each.folder}/trials/{trial}/last.safetensors" for each in (extended, whole))
+        assert_close(*map(load_file, files), rtol=0, atol=1e-4)  # Another CPU rounds otherwise.
+    assert extended.results["macs"].equals(whole.results["macs"])
+
+
+def test_a_checkpoint_with_the_servers_state_opens_whole():
+    """The file is SCAFFOLD's on `program.py`'s data and net. Never write it again: migrate it."""
+    last = read_checkpoint((FIXTURES / "checkpoint_1_server.safetensors").read_bytes())[0].last
+    assert list(last.server_kept) == ["0.weight", "0.bias", "2.weight", "2.bias"]
+    mean = sum(kept["2.bias"] for kept in last.kept.values()) / 6
+    assert last.server_kept["2.bias"] == pytest.approx(mean, abs=1e-6) and mean.any()
+    assert (last.round, last.work["rounds"]) == (2, 2)
