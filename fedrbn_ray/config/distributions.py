@@ -42,14 +42,13 @@ def parse_distribution(written: dict[str, Any], where: str) -> Distribution:
     kind = {"loguniform": "log_uniform"}.get(kind, kind)
     if kind not in _KINDS:
         raise InputError(f"{where}: {unknown('distribution', kind, _KINDS)}")
+    values = values if isinstance(values, list) else []
     if kind == "choice":
-        if not (values and isinstance(values, list)) or any(
-            isinstance(v, list | dict) for v in values
-        ):
+        if not values or any(isinstance(value, list | dict) for value in values):
             raise InputError(f"{where}: choice needs a list of single values")
         return Distribution(kind, tuple(values))
     try:
-        low, high = (float(parse_real(end)) for end in (values if isinstance(values, list) else ()))
+        low, high = (float(parse_real(end)) for end in values)
     except (ValueError, TypeError, OverflowError):
         raise InputError(f"{where}: {kind} needs two numbers, as in [0.1, 1]") from None
     if not (low < high and math.isfinite(high - low)):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedrbn_ray.config.schema import TEST_BNS, Schema, Settings, check_epsilon, setting
+from fedrbn_ray.config.schema import Schema, Settings, TestBN, ThreatModel, check_epsilon, setting
 from fedrbn_ray.config.values import CountOrAll, Real, Whole, one_of
 
 ATTACKS = ("fgsm", "pgd", "pgd-l2", "square", "autoattack")
@@ -49,9 +49,7 @@ class Choice(Schema):
     """Which models of a stored run."""
 
     trial: str | None = setting("run", None, "a sweep's trials, by name (default: all)")
-    test_bn: Annotated[str, one_of("test BN", TEST_BNS)] | None = setting(
-        "run", None, "adv, adv-uniform or clean (default: the run's)"
-    )
+    test_bn: TestBN | None = setting("run", None, "adv, adv-uniform or clean (default: the run's)")
     model: str | None = setting(
         "run", None, "module:factory, if the run's own model has moved (default: the run's)"
     )
@@ -78,7 +76,7 @@ class Evaluation(Choice):
     )
     queries: Whole = setting("attack", _QUERIES, "of the Square attack", ge=1)
     restarts: Whole = setting("attack", 1, "random starts that an image must survive", ge=1)
-    threat_model: Annotated[str, one_of("threat model", ("pixel", "released"))] | None = setting(
+    threat_model: ThreatModel | None = setting(
         "attack", None, "pixel or released (default: the run's)"
     )
     test_samples: CountOrAll = setting("attack", "all", "test images a user, or all")
@@ -121,7 +119,6 @@ class Evaluation(Choice):
             return Attack(name, epsilon, self.queries, None, self.restarts)
         attack = pgd(epsilon, self.steps or _L2_STEPS, self.restarts, name)
         if name == "pgd" and not self.steps:  # The run's own attack.
-            attack = attack._replace(
-                steps=run.attack_steps, step_size=1.25 * epsilon / run.attack_steps
-            )
+            steps = run.attack_steps
+            attack = Attack(name, epsilon, steps, 1.25 * epsilon / steps, self.restarts)
         return attack._replace(step_size=self.step_size or attack.step_size)

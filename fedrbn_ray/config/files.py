@@ -45,15 +45,12 @@ def _parse(content: bytes) -> Any:
     # Before parsing, which takes the square of the depth.
     if max(accumulate((char in "[{") - (char in "]}") for char in text), default=0) > MAX_DEPTH:
         raise RecursionError
-    try:
+    with suppress(json.JSONDecodeError):
         return json.loads(text, object_pairs_hook=_mapping)
-    except json.JSONDecodeError:
-        pass
     # YAML reads `[0,25, 0,5]` as four numbers.
     if match := re.search(r"^[^#\n\[]*\[[^#\n]*(\d,\d+, |, \d+,\d)", text, re.MULTILINE):
-        raise ValueError(
-            f"line {_line(match)}: write decimals with a point, and a space after each comma"
-        )
+        advice = "write decimals with a point, and a space after each comma"
+        raise ValueError(f"line {_line(match)}: {advice}")
     if not (match := re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)):
         return yaml.load(text.replace("\t", " "), _Loader)
     # An editor may show a tab at any width. All that make YAML of it must agree on the nesting.
@@ -70,12 +67,10 @@ def _bounded(content: Any) -> Any:
     """YAML's aliases can make a small file hold billions of values."""
     level, values = [content], 0
     for _ in range(MAX_DEPTH):
-        holders = [
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        ]
+        holders = [value for value in level if isinstance(value, dict | list)]
         if (values := values + sum(map(len, holders))) > MAX_BYTES:
             raise ValueError(f"its aliases make more than {MAX_BYTES:,} values")
-        level = [value for holder in holders for value in holder]
+        level = [v for each in holders for v in (each.values() if isinstance(each, dict) else each)]
     if any(isinstance(value, dict | list) for value in level):
         raise RecursionError
     return content

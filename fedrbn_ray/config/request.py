@@ -34,20 +34,16 @@ class Request:
             raise InputError(f"--seeds must be 1 or more, not {seeds}")
 
         # A flag pins its axis, which is then no longer one to search.
-        self.grid = (
-            [{k: v for k, v in p.items() if k not in given} for p in space.points]
-            if space
-            else [{}]
-        )
+        points = space.points if space else [{}]
+        self.grid = [{k: v for k, v in point.items() if k not in given} for point in points]
         self.space = space
         self.searching = space.searching if space else Searching()
         size = seeds * sum(self.searching.samples if random_axes(p) else 1 for p in self.grid)
         if size > MAX_TRIALS:
             raise InputError(f"{size:,} trials, and a sweep may have {MAX_TRIALS:,}")
         # Every point of the grids, with each of its random axes at each of its ends.
-        self.extremes = [
-            each for p in self.grid for end in _extremes(p) for each in self.settings(end)
-        ]
+        ends = [end for point in self.grid for end in _extremes(point)]
+        self.extremes = [settings for end in ends for settings in self.settings(end)]
         if seeds > 1 and len({settings.seed for settings in self.extremes[::seeds]}) > 1:
             raise InputError("the space sweeps seed already, so --seeds cannot be added to it")
 

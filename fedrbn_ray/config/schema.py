@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fedrbn_ray.config.catalogue import METHODS, MODELS
 from fedrbn_ray.config.presets import PRESETS
@@ -18,20 +18,10 @@ BUILTIN = "builtin"
 # What a method's own settings start with, so that no later setting of ours can take their names.
 OWN = "method."
 _REFERENCE = r".+:[^:]+"
-TEST_BNS = ("clean", "adv-uniform", "adv")
 
 
-def setting(
-    group: str,
-    default: Any,
-    description: str,
-    makes_users: bool = False,
-    only_if: tuple[str, str] | None = None,
-    **constraints: Any,
-) -> Any:
-    """One that `makes_users` acts through nothing else, so two of its values may come to the same
-    trial. With `only_if`, it is read only while that other setting has that value."""
-    extra: dict[str, Any] = {"group": group, "makes_users": makes_users, "only_if": only_if}
+def setting(group: str, default: Any, description: str, **constraints: Any) -> Any:
+    extra: dict[str, Any] = {"group": group}
     return Field(default, description=description, json_schema_extra=extra, **constraints)
 
 
@@ -39,6 +29,18 @@ def check_epsilon(epsilon: float) -> float:
     if epsilon >= 1:
         raise ValueError(f"must be below 1, as pixels are in [0, 1]; did you mean {epsilon:g}/255?")
     return epsilon
+
+
+def _not_in_percent(share: Any) -> Any:
+    if re.fullmatch(r"[1-9][0-9]|100", str(share).strip()):
+        raise ValueError(f"must be a share of 1; did you mean {share}%?")
+    return share
+
+
+Epsilon = Annotated[Real, AfterValidator(check_epsilon)]
+Share = Annotated[Real, BeforeValidator(_not_in_percent)]
+TestBN = Annotated[str, one_of("test BN", ("clean", "adv-uniform", "adv"))]
+ThreatModel = Annotated[str, one_of("threat model", ("pixel", "released"))]
 
 
 class Schema(BaseModel):
@@ -51,16 +53,12 @@ class Schema(BaseModel):
     )
 
     @classmethod
-    def declared(cls, key: str) -> dict[str, Any]:
-        """What `setting` was given as this argument, by the setting's name."""
-        extras: Any = (
-            (f.alias or name, f.json_schema_extra) for name, f in cls.model_fields.items()
-        )
-        return {name: extra and extra[key] for name, extra in extras}
-
-    @classmethod
     def names(cls, group: str | None = None) -> list[str]:
-        return [name for name, its in cls.declared("group").items() if group in (None, its)]
+        return [
+            field.alias or name
+            for name, field in cls.model_fields.items()
+            if group is None or field.json_schema_extra == {"group": group}
+        ]
 
 
 class Settings(Schema):
@@ -78,7 +76,7 @@ class Settings(Schema):
     weights: Annotated[str, one_of("weights", ("cosine", "uniform"))] = setting(
         "method", "cosine", "how the AT users' statistics are mixed: cosine or uniform"
     )
-    test_bn: Annotated[str, one_of("test BN", TEST_BNS)] = setting(
+    test_bn: TestBN = setting(
         "method",
         "adv",
         "the statistics that a dual-BN model is tested with: adv, adv-uniform or clean",
@@ -88,54 +86,28 @@ class Settings(Schema):
     prox_mu: Real = setting("method", 0.001, "weight of FATProx's proximal term", ge=0)
     fedrob_penalty: Real = setting("method", 10, "FedRob's penalty on the affine shift", gt=0)
 
-    users_per_domain: Whole = setting(
-        "users", 5, "users who share each domain's images", ge=1, makes_users=True
-    )
+    users_per_domain: Whole = setting("users", 5, "users who share each domain's images", ge=1)
     users_per_round: CountOrAll = setting("users", "all", "users drawn to train in a round, or all")
     share_sizes: Annotated[str, one_of("share sizes", ("equal", "dirichlet"))] = setting(
-        "users",
-        "equal",
-        "the sizes of a domain's users' shares: equal or dirichlet",
-        makes_users=True,
+        "users", "equal", "the sizes of a domain's users' shares: equal or dirichlet"
     )
     size_concentration: Real = setting(
-        "users",
-        1,
-        "concentration of Dirichlet-sized shares; lower is more unequal",
-        gt=0,
-        makes_users=True,
-        only_if=("share_sizes", "dirichlet"),
+        "users", 1, "concentration of Dirichlet-sized shares; lower is more unequal", gt=0
     )
     label_skew: Annotated[str, one_of("label skew", ("none", "dirichlet", "classes"))] = setting(
-        "users",
-        "none",
-        "how a domain's users' training classes differ: none, dirichlet or classes",
-        makes_users=True,
+        "users", "none", "how a domain's users' training classes differ: none, dirichlet or classes"
     )
     label_concentration: Real = setting(
-        "users",
-        0.5,
-        "concentration of Dirichlet label skew; lower is more skewed",
-        gt=0,
-        makes_users=True,
-        only_if=("label_skew", "dirichlet"),
+        "users", 0.5, "concentration of Dirichlet label skew; lower is more skewed", gt=0
     )
     classes_per_user: Whole = setting(
-        "users",
-        2,
-        "classes that a user trains on under that skew",
-        ge=1,
-        makes_users=True,
-        only_if=("label_skew", "classes"),
+        "users", 2, "classes that a user trains on under that skew", ge=1
     )
-    at_ratio: Real = setting(
-        "users", 0.2, "share of AT users within each AT domain", ge=0, le=1, makes_users=True
-    )
+    at_ratio: Share = setting("users", 0.2, "share of AT users within each AT domain", ge=0, le=1)
     at_domains: Domains = setting(
         "users",
         "all",
         "domains with AT users: all, the first N, up-to-N, each, or names joined by commas",
-        makes_users=True,
     )
 
     data: str = setting("data", "builtin", f"{BUILTIN}, or a folder of domains", min_length=1)
@@ -149,25 +121,14 @@ class Settings(Schema):
         "none, or flip-rotate to flip training images and turn them by up to 30 degrees",
     )
     pool_images: CountOrAll = setting(
-        "data", "all", "take the first N of a domain's training pool, or all", makes_users=True
+        "data", "all", "take the first N of a domain's training pool, or all"
     )
-    val_ratio: Real = setting(
-        "data",
-        0.15,
-        "share of a domain's training pool kept for validation",
-        ge=0,
-        lt=1,
-        makes_users=True,
+    val_ratio: Share = setting(
+        "data", 0.15, "share of a domain's training pool kept for validation", ge=0, lt=1
     )
-    max_train: CountOrAll = setting(
-        "data", 1115, "most training images a domain, or all", makes_users=True
-    )
-    max_val: CountOrAll = setting(
-        "data", 200, "most validation images a domain, or all", makes_users=True
-    )
-    max_test: CountOrAll = setting(
-        "data", 480, "most test images a domain, or all", makes_users=True
-    )
+    max_train: CountOrAll = setting("data", 1115, "most training images a domain, or all")
+    max_val: CountOrAll = setting("data", 200, "most validation images a domain, or all")
+    max_test: CountOrAll = setting("data", 480, "most test images a domain, or all")
 
     model: Annotated[str, one_of("model", MODELS, f"[\\w-]+|{_REFERENCE}")] = setting(
         "training",
@@ -191,9 +152,9 @@ class Settings(Schema):
     )
     seed: Whole = setting("training", 0, "seed of every random draw", ge=0)
 
-    epsilon: Real = setting("attack", "8/255", "L-infinity radius, for pixels in [0, 1]", ge=0)
+    epsilon: Epsilon = setting("attack", "8/255", "L-infinity radius, for pixels in [0, 1]", ge=0)
     attack_steps: Whole = setting("attack", 7, "PGD steps, in training and evaluation", ge=1)
-    threat_model: Annotated[str, one_of("threat model", ("pixel", "released"))] = setting(
+    threat_model: ThreatModel = setting(
         "attack", "pixel", "pixel, or released to compare with the paper's Digits numbers"
     )
 
@@ -201,24 +162,11 @@ class Settings(Schema):
     def own(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
-    @field_validator("at_ratio", "val_ratio", mode="before")
-    @classmethod
-    def _shares_are_not_in_percent(cls, share: Any) -> Any:
-        if re.fullmatch(r"[1-9][0-9]|100", str(share).strip()):
-            raise ValueError(f"must be a share of 1; did you mean {share}%?")
-        return share
-
-    @field_validator("epsilon")
-    @classmethod
-    def _epsilon_is_not_in_grey_levels(cls, epsilon: float) -> float:
-        return check_epsilon(epsilon)
-
     @model_validator(mode="after")
     def _validation_has_images(self) -> Self:
         if self.eval_every and not self.val_ratio:
-            raise ValueError(
-                "val_ratio 0 leaves no validation images; raise it, or set eval_every to 0"
-            )
+            advice = "raise it, or set eval_every to 0"
+            raise ValueError(f"val_ratio 0 leaves no validation images; {advice}")
         return self
 
     @model_validator(mode="after")
@@ -228,8 +176,19 @@ class Settings(Schema):
         return self
 
 
-MAKES_USERS = [name for name, makes in Settings.declared("makes_users").items() if makes]
-_ONLY_IF = {name: when for name, when in Settings.declared("only_if").items() if when}
+# These act through nothing but the users that they make, so two values may come to the same trial.
+MAKES_USERS = [
+    *("users_per_domain", "share_sizes", "size_concentration"),
+    *("label_skew", "label_concentration", "classes_per_user"),
+    *("at_ratio", "at_domains"),
+    *("pool_images", "val_ratio", "max_train", "max_val", "max_test"),
+]
+# Each is read only while that other setting has that value.
+_ONLY_IF = {
+    "size_concentration": ("share_sizes", "dirichlet"),
+    "label_concentration": ("label_skew", "dirichlet"),
+    "classes_per_user": ("label_skew", "classes"),
+}
 
 
 def switched_off(values: Mapping[str, Any]) -> set[str]:

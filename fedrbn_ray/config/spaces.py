@@ -67,9 +67,8 @@ def parse_space(common: dict[str, Any], path: Path) -> Space:
         random = any(isinstance(values[0], Distribution) for values in axes.values())
         size += math.prod(map(len, axes.values())) * (searching.samples if random else 1)
         if size > MAX_TRIALS:
-            raise InputError(
-                f"{path}: {min(size, 10**9):,} trials or more, and a sweep may have {MAX_TRIALS:,}"
-            )
+            trials = f"{min(size, 10**9):,} trials or more"
+            raise InputError(f"{path}: {trials}, and a sweep may have {MAX_TRIALS:,}")
     points = [
         dict(zip(axes, values, strict=True))
         for axes in all_axes

@@ -37,12 +37,8 @@ def parse_real(value: Any) -> Any:
         raise ValueError("must be a number, such as 0.5, 1e-3, 8/255 or 20%") from None
 
 
-def _is_all(value: Any) -> bool:
-    return isinstance(value, str) and value.strip().lower() == "all"
-
-
 def _count_or_all(value: Any) -> Any:
-    if _is_all(value):
+    if isinstance(value, str) and value.strip().lower() == "all":
         return "all"
     whole = re.fullmatch(r"0*([1-9][0-9]*)(\.0*)?", str(value).strip())
     if not whole:
@@ -51,9 +47,9 @@ def _count_or_all(value: Any) -> Any:
 
 
 def _domains(value: Any) -> Any:
-    if isinstance(value, str) and re.fullmatch(r"each|up-to-[1-9][0-9]*", value.strip().lower()):
-        return value.strip().lower()
-    if isinstance(value, str) and not _is_all(value) and not value.strip().isdecimal():
+    if isinstance(value, str) and not value.strip().isdecimal():
+        if re.fullmatch(r"all|each|up-to-[1-9][0-9]*", word := value.strip().lower()):
+            return word
         value = value.split(",")
     if not isinstance(value, list | tuple):
         return _count_or_all(value)
@@ -72,9 +68,8 @@ def one_of(kind: str, choices: Collection[str], or_else: str | None = None) -> B
             return name
         if or_else and re.fullmatch(or_else, written):
             return written
-        raise ValueError(
-            unknown(kind, str(value), choices) + (", or give module:name" if or_else else "")
-        )
+        hint = ", or give module:name" if or_else else ""
+        raise ValueError(unknown(kind, str(value), choices) + hint)
 
     return BeforeValidator(check)
 

@@ -15,9 +15,9 @@ _ATTACKS = {
 def value_text(name: str, value: Any) -> str:
     if name == "epsilon" and value and (levels := round(value * 255, 9)) % 1 == 0:
         return f"{levels:g}/255"
-    return (
-        "-" if value is None else str(value).removesuffix(".0" if isinstance(value, float) else "")
-    )
+    if value is None:
+        return "-"
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def attack_text(row: Mapping[str, Any]) -> str:
@@ -27,6 +27,5 @@ def attack_text(row: Mapping[str, Any]) -> str:
         name += f" (step {row['step_size'] / row['epsilon']:.3g}ε)"
     restarts = f" ×{row['restarts']}" if row["restarts"] > 1 else ""
     epsilon = value_text("epsilon" if row["norm"] == "Linf" else "", row["epsilon"])
-    return f"{name}{restarts} at ε={epsilon}" + (
-        ", released" if row["threat_model"] == "released" else ""
-    )
+    released = ", released" if row["threat_model"] == "released" else ""
+    return f"{name}{restarts} at ε={epsilon}{released}"

@@ -1,13 +1,19 @@
 """A data set: the images of all domains in one array, which users index into."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+from fedrbn_ray.config.values import nearest
+from fedrbn_ray.utils.randomness import stream
+
+TEST_SHARE = 0.2
 
 
 class Split(NamedTuple):
@@ -16,13 +22,47 @@ class Split(NamedTuple):
     images: NDArray[Any]
     labels: NDArray[Any]
 
-    def take(self, rows: NDArray[Any]) -> "Split":
+    def take(self, rows: NDArray[Any] | slice) -> "Split":
         return Split(self.images[rows], self.labels[rows])
+
+    def shuffled(self, domain: str) -> "Split":
+        """Folders are sorted by class, and `pool_images` takes the first images."""
+        return self.take(stream(0, "pool order", domain).permutation(len(self.labels)))
+
+    def with_test_split(self, domain: str) -> "DomainImages":
+        """A fifth of every class becomes the test split. It is the same under every `seed`."""
+        split = self.shuffled(domain)
+        is_test = np.zeros(len(split.labels), bool)
+        for label in np.unique(split.labels):
+            rows = np.flatnonzero(split.labels == label)
+            is_test[rows[-1 - np.arange(nearest(TEST_SHARE, len(rows)))]] = True
+        return DomainImages(split.take(~is_test), split.take(is_test))
 
 
 class DomainImages(NamedTuple):
     pool: Split
     test: Split
+
+
+def as_arrays(domains: Mapping[str, DomainImages]) -> dict[str, NDArray[Any]]:
+    """For an .npz in the cache, which `read_domains` reads."""
+    arrays = {"names": np.array(list(domains))}
+    for place, domain in enumerate(domains.values()):
+        for kind, split in domain._asdict().items():
+            arrays[f"{place}.{kind}.images"], arrays[f"{place}.{kind}.labels"] = split
+    return arrays
+
+
+def read_domains(path: Path) -> dict[str, DomainImages]:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+
+        def split(key: str) -> Split:
+            return Split(arrays[f"{key}.images"], arrays[f"{key}.labels"])
+
+        return {
+            name: DomainImages(split(f"{place}.pool"), split(f"{place}.test"))
+            for place, name in enumerate(arrays["names"].tolist())
+        }
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrbn_ray.config.values import limit, nearest
-from fedrbn_ray.datasets.dataset import Domain, DomainImages, Split
+from fedrbn_ray.config.values import limit
+from fedrbn_ray.datasets.dataset import Domain, DomainImages
 from fedrbn_ray.utils.errors import InputError
-from fedrbn_ray.utils.randomness import stream
 from fedrbn_ray.utils.text import decoded
 
 DIGITS = tuple("0123456789")
-TEST_SHARE = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +34,8 @@ class Listing:
     def missing(self) -> str | None:
         """One message for all the photos that are listed but not there."""
         absent = [path for path in self.images if not path.is_file()] if self.photos else []
-        if not absent:
-            return None
-        return (
-            f"{len(absent):,} of the {len(self.images):,} listed images are missing, "
-            f"such as {absent[0]}"
-        )
+        count = f"{len(absent):,} of the {len(self.images):,}"
+        return f"{count} listed images are missing, such as {absent[0]}" if absent else None
 
     def check_first(self, pool_images: int | str) -> None:
         """The first images of a pool that is sorted by class would hold only some classes."""
@@ -91,12 +85,11 @@ def _check_classes(
     trained = set().union(*pools.values())
     if untrained := set(labels.tolist()) - trained:
         raise InputError(f"the class {classes[min(untrained)]!r} has test images only")
-    lacks = [
-        f"{name} lacks {classes[min(lost)]!r}"
-        + (f" and {len(lost) - 1} more" if len(lost) > 1 else "")
-        for name, pool in pools.items()
-        if (lost := trained - pool)
-    ]
+    lacks = []
+    for name, pool in pools.items():
+        if lost := trained - pool:
+            more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+            lacks.append(f"{name} lacks {classes[min(lost)]!r}{more}")
     return [f"the domains' classes differ: {'; '.join(lacks)}"] if lacks else []
 
 
@@ -104,9 +97,8 @@ def check_not_a_split(name: str, path: object) -> None:
     arranged = "<domain>/{train,test}/<class>/ or as one <domain>.npz"
     if not isinstance(path, Path):
         arranged = "{domain: {'train': ..., 'test': ...}}"
-    if {"test", "testing", "val", "valid", "validation", "eval"} & set(
-        re.findall("[a-z]+", name.lower())
-    ):
+    words = set(re.findall("[a-z]+", name.lower()))
+    if words & {"test", "testing", "val", "valid", "validation", "eval"}:
         raise InputError(
             f"{path} looks like a test split, but would be trained on as a domain; arrange the "
             f"data as {arranged}, or rename it"
@@ -135,21 +127,6 @@ def _classes(names: set[str]) -> list[str]:
             raise InputError(f"the data has the classes {other!r} and {name!r}; spell them alike")
     numbers = all(name.removeprefix("-").isdecimal() for name in names)
     return sorted(sorted(names), key=int) if numbers else sorted(names)
-
-
-def shuffled(domain: str, split: Split) -> Split:
-    """Folders are sorted by class, and `pool_images` takes the first images."""
-    return split.take(stream(0, "pool order", domain).permutation(len(split.labels)))
-
-
-def with_test_split(domain: str, split: Split) -> DomainImages:
-    """A fifth of every class becomes the test split. It is the same under every `seed`."""
-    split = shuffled(domain, split)
-    is_test = np.zeros(len(split.labels), bool)
-    for label in np.unique(split.labels):
-        rows = np.flatnonzero(split.labels == label)
-        is_test[rows[-1 - np.arange(nearest(TEST_SHARE, len(rows)))]] = True
-    return DomainImages(split.take(~is_test), split.take(is_test))
 
 
 def visible(folder: Path) -> Iterator[Path]:

@@ -43,15 +43,13 @@ def list_data(data: str) -> Listing:
     if folder.suffix == SUFFIX and folder.is_file():
         return read_given(folder)
     if not folder.is_dir():
-        problem = (
-            "is a file; give the folder that holds it" if folder.exists() else "does not exist"
-        )
-        hints = [
-            f"; run `fedrbn data fetch {n}`, or pass --data"
-            for n, p in PRESETS.items()
-            if p.get("data") == data
-        ]
-        raise InputError(f"the data folder {data} {problem}{''.join(hints)}")
+        problem = "does not exist"
+        if folder.exists():
+            problem = "is a file; give the folder that holds it"
+        for name, preset in PRESETS.items():
+            if preset.get("data") == data:
+                problem += f"; run `fedrbn data fetch {name}`, or pass --data"
+        raise InputError(f"the data folder {data} {problem}")
     for _ in range(1 + _WRAPPING_FOLDERS):
         for read in _LAYOUTS:
             if listing := read(folder):
@@ -62,23 +60,19 @@ def list_data(data: str) -> Listing:
         (folder,) = inner
     if listing := read_one_domain(folder):
         return listing
+    is_split = (folder / "train").is_dir()
+    hint = "; train/ and test/ go inside each domain's folder" if is_split else ""
     raise InputError(
         f"{data} holds no domain: expected <domain>/<class>/<image>, <domain>.npz, "
-        "<domain>_train.pkl or <Domain>/partitions/train_part0.pkl in it"
-        + (
-            "; train/ and test/ go inside each domain's folder"
-            if (folder / "train").is_dir()
-            else ""
-        )
+        f"<domain>_train.pkl or <Domain>/partitions/train_part0.pkl in it{hint}"
     )
 
 
 def _noting_unread_folders(listing: Listing, root: Path) -> Listing:
     """Beside the layout that was found, a folder may be a domain in another."""
     read = {domain.name for domain in listing.domains}
-    if listing.layout != FOLDERS and (
-        unread := [path.name for path in visible(root) if path.is_dir() and path.name not in read]
-    ):
+    unread = [path.name for path in visible(root) if path.is_dir() and path.name not in read]
+    if unread and listing.layout != FOLDERS:
         note = f"read as {listing.layout}, which leaves out the folder(s) {', '.join(unread)}"
         return replace(listing, notes=[*listing.notes, note])
     return listing

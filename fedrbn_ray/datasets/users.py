@@ -43,10 +43,9 @@ def make_users(
         for place, (train, val, test) in enumerate(_shares(name, *rows, settings, labels)):
             at = name in at_domains and place < at_count
             users.append(User(len(users), name, at, train, val, test))
-    if isinstance(settings.users_per_round, int) and settings.users_per_round > len(users):
-        raise InputError(
-            f"users_per_round is {settings.users_per_round}, but there are {len(users)} users"
-        )
+    drawn = settings.users_per_round
+    if isinstance(drawn, int) and drawn > len(users):
+        raise InputError(f"users_per_round is {drawn}, but there are {len(users)} users")
     return users
 
 

@@ -128,10 +128,8 @@ def find(reference: str, folder: Path | None = None) -> Any:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
     meant = file or folder / f"{where}.py"
-    if (
-        meant.is_file()
-        and Path(getattr(module, "__file__", None) or "").resolve() != meant.resolve()
-    ):
+    found = Path(getattr(module, "__file__", None) or "")
+    if meant.is_file() and found.resolve() != meant.resolve():
         raise InputError(f"another module is called {where} already; rename {meant}")
     return reduce(getattr, name.split("."), module)
 

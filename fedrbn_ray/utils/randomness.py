@@ -11,10 +11,8 @@ import numpy as np
 
 def stream_seed(seed: int, purpose: str, *place: int | str) -> int:
     key = "/".join(map(str, (seed, purpose, *place)))
-    return (
-        int.from_bytes(hashlib.sha256(key.encode(errors="backslashreplace")).digest()[:8], "big")
-        >> 1
-    )
+    digest = hashlib.sha256(key.encode(errors="backslashreplace")).digest()
+    return int.from_bytes(digest[:8], "big") >> 1
 
 
 def stream(seed: int, purpose: str, *place: int | str) -> np.random.Generator:

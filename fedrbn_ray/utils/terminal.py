@@ -17,9 +17,8 @@ SECONDS_BETWEEN_LINES = 15
 class _Console(Console):
     def render_str(self, text: str, **options: Any) -> Text:
         text = "\n".join(map(printable, text.split("\n")))
-        return super().render_str(
-            text.encode(self.encoding, "replace").decode(self.encoding), **options
-        )
+        text = text.encode(self.encoding, "replace").decode(self.encoding)
+        return super().render_str(text, **options)
 
 
 def make_console(**options: Any) -> Console:
@@ -39,12 +38,9 @@ def progress_bar(title: str, total: int | None, done: int = 0) -> Iterator[Calla
     console = make_console()
     if is_interactive(console):
         text = progress.TextColumn("{task.description}", markup=False)
-        columns = (
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            progress.TimeRemainingColumn(),
-        )
-        with progress.Progress(text, *columns, console=console, transient=True) as bar:
+        filled, share = progress.BarColumn(), progress.TaskProgressColumn()
+        columns = text, filled, share, progress.TimeRemainingColumn()
+        with progress.Progress(*columns, console=console, transient=True) as bar:
             task = bar.add_task(title, total=total, completed=done)
             yield lambda amount: bar.advance(task, amount)
         return

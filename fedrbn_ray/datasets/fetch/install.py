@@ -63,9 +63,8 @@ def _install(
             files = unpack(fetched, into, only)
         except DamagedArchiveError as error:
             fetched.unlink()
-            raise DownloadError(
-                f"{error}; it was deleted, so the same command fetches it anew"
-            ) from None
+            advice = "it was deleted, so the same command fetches it anew"
+            raise DownloadError(f"{error}; {advice}") from None
     write_atomically(record, json.dumps([str(path.relative_to(into)) for path in files]).encode())
     if not on_disk:
         fetched.unlink()

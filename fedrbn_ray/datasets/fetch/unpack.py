@@ -17,18 +17,13 @@ def unpack(archive: Path, folder: Path, only: Container[Path] | None = None) -> 
     try:
         with ZipFile(archive) as opened:
             entries = {_target(archive, entry, folder): entry for entry in opened.infolist()}
-            files = [
-                path
-                for path, entry in entries.items()
-                if not entry.is_dir() and (only is None or path in only)
-            ]
+            wanted = [path for path in entries if only is None or path in only]
+            files = [path for path in wanted if not entries[path].is_dir()]
             if not files:
                 raise InputError(f"{archive} holds none of the files that are expected in it")
             new = [path for path in files if _is_new(archive, entries[path], path)]
-            needed, free = (
-                sum(entries[path].file_size for path in new),
-                shutil.disk_usage(folder).free,
-            )
+            needed = sum(entries[path].file_size for path in new)
+            free = shutil.disk_usage(folder).free
             if needed > free:
                 raise InputError(
                     f"{archive} unpacks to {needed / 1e9:,.1f} GB, but {folder} has room for "

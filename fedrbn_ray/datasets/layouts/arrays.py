@@ -28,14 +28,10 @@ def checked_images(
         return images
     if images.dtype.kind != "f" or not 0 <= images.min() <= images.max() <= 1:
         span = f" from {images.min():g} to {images.max():g}" if images.dtype.kind in "iuf" else ""
-        raise InputError(
-            f"{where}: images must be uint8, or floats in [0, 1], not {images.dtype}{span}"
-            + (
-                "; leave any normalisation out, as the model does it"
-                if images.dtype.kind == "f" and bool(images.min() < 0)
-                else ""
-            )
-        )
+        problem = f"{where}: images must be uint8, or floats in [0, 1], not {images.dtype}{span}"
+        if images.dtype.kind == "f" and images.min() < 0:
+            problem += "; leave any normalisation out, as the model does it"
+        raise InputError(problem)
     return np.asarray(np.rint(images * np.float32(255)), np.uint8)
 
 

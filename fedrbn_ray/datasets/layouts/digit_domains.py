@@ -18,11 +18,8 @@ _DRAWN_IMAGES = 2500
 _CANVAS = 2 * _SIZE  # Digits are drawn large and shrunk, which smooths their edges.
 _LUMA = np.array([0.299, 0.587, 0.114])
 _FONTS = (
-    *(
-        f"DejaVu{family}{style}"
-        for family in ("Sans", "SansMono", "Serif")
-        for style in ("", "-Bold")
-    ),
+    *("DejaVuSans", "DejaVuSans-Bold", "DejaVuSansMono", "DejaVuSansMono-Bold"),
+    *("DejaVuSerif", "DejaVuSerif-Bold"),
     *("DejaVuSans-Oblique", "DejaVuSerif-Italic"),
     *("STIXGeneral", "STIXGeneralBol", "STIXGeneralItalic", "STIXGeneralBolIta"),
     *("cmb10", "cmr10", "cmss10", "cmtt10"),
@@ -41,13 +38,11 @@ def make_domains() -> dict[str, DomainImages]:
 
 
 def _hold_out(split: Split) -> DomainImages:
-    images, labels = split
-    return DomainImages(
-        pool=Split(images[_TEST_IMAGES:], labels[_TEST_IMAGES:]),
-        test=Split(images[:_TEST_IMAGES], labels[:_TEST_IMAGES]),
-    )
+    pool, test = split.take(slice(_TEST_IMAGES, None)), split.take(slice(_TEST_IMAGES))
+    return DomainImages(pool, test)
 
 
+@cache
 def _shipped(package: str, path: str) -> Path:
     """A package's own file. Its loader would add seconds of imports and parsing to a first run."""
     return Path(str(distribution(package).locate_file(path)))
@@ -92,9 +87,8 @@ def _on_photos(domain: DomainImages) -> DomainImages:
             blended.append(np.abs(patch.astype(np.int16) - digit[..., None]))
         return Split(np.stack(blended).astype(np.uint8), split.labels)
 
-    return DomainImages(
-        blend(domain.pool, strips[strips % 4 != 1]), blend(domain.test, strips[strips % 4 == 1])
-    )
+    for_test = strips % 4 == 1
+    return DomainImages(blend(domain.pool, strips[~for_test]), blend(domain.test, strips[for_test]))
 
 
 def _drawn(cluttered: bool) -> Split:
@@ -104,13 +98,8 @@ def _drawn(cluttered: bool) -> Split:
 
 
 @cache
-def _font_folder() -> Path:
-    return _shipped("matplotlib", "matplotlib/mpl-data/fonts/ttf")
-
-
-@cache
 def _font(name: str, size: int) -> ImageFont.FreeTypeFont:
-    path = _font_folder() / f"{name}.ttf"
+    path = _shipped("matplotlib", "matplotlib/mpl-data/fonts/ttf") / f"{name}.ttf"
     # The basic layout engine is the one that every build of Pillow has.
     return ImageFont.truetype(path, size, layout_engine=ImageFont.Layout.BASIC)
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from platformdirs import user_cache_path
 
-from fedrbn_ray.datasets.dataset import DomainImages, Split, resize
+from fedrbn_ray.datasets.dataset import DomainImages, Split, as_arrays, read_domains, resize
 from fedrbn_ray.datasets.layouts.arrays import check_not_black, checked_images, checked_labels
-from fedrbn_ray.datasets.listing import Listing, check_not_a_split, make_listing, with_test_split
+from fedrbn_ray.datasets.listing import Listing, check_not_a_split, make_listing
 from fedrbn_ray.datasets.photos import pixels
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import atomically
@@ -28,23 +28,9 @@ def store_given(domains: Mapping[str, Any], image_size: int) -> Path:
             "data must be a folder, or a dict from each domain's name to its (images, labels) "
             "or its torch Dataset"
         )
-    arrays = {"names": np.array([str(name) for name in domains])}
     numbers: dict[str, int] = {}
-    for place, (name, given) in enumerate(domains.items()):
-        check_not_a_split(str(name), f"data[{name!r}]")
-        if not isinstance(given, Mapping):
-            source = with_test_split(
-                str(name), _split(f"data[{name!r}]", given, image_size, numbers)
-            )
-        elif set(given) == {"train", "test"}:
-            parts = ((f"data[{name!r}][{key!r}]", given[key]) for key in ("train", "test"))
-            source = DomainImages(*(_split(*part, image_size, numbers) for part in parts))
-        else:
-            raise InputError(
-                f"data[{name!r}] must have the keys 'train' and 'test', not {[*given]}"
-            )
-        for kind, split in source._asdict().items():
-            arrays |= {f"{place}.{kind}.{part}": a for part, a in split._asdict().items()}
+    sources = {str(name): _domain(name, domains[name], image_size, numbers) for name in domains}
+    arrays = as_arrays(sources)
     digest = hashlib.sha256()
     for key, array in arrays.items():
         digest.update(json.dumps([key, array.shape, array.dtype.str]).encode() + array.tobytes())
@@ -53,27 +39,28 @@ def store_given(domains: Mapping[str, Any], image_size: int) -> Path:
         with atomically(path) as file:
             np.savez(file, allow_pickle=False, **arrays)
     except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror}; XDG_CACHE_HOME moves it"
-        ) from None
+        problem = f"cannot write {path}: {error.strerror}"
+        raise InputError(f"{problem}; XDG_CACHE_HOME moves it") from None
     return path
 
 
 def read_given(path: Path) -> Listing:
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            sources = {
-                str(name): DomainImages(
-                    *(
-                        Split(*(arrays[f"{place}.{kind}.{part}"] for part in Split._fields))
-                        for kind in DomainImages._fields
-                    )
-                )
-                for place, name in enumerate(arrays["names"])
-            }
+        sources = read_domains(path)
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise InputError(f"{path} is damaged; give the data again: {error}") from None
     return make_listing("given in Python", sources)
+
+
+def _domain(name: object, given: Any, size: int, numbers: dict[str, int]) -> DomainImages:
+    where = f"data[{name!r}]"
+    check_not_a_split(str(name), where)
+    if not isinstance(given, Mapping):
+        return _split(where, given, size, numbers).with_test_split(str(name))
+    if set(given) != {"train", "test"}:
+        raise InputError(f"{where} must have the keys 'train' and 'test', not {[*given]}")
+    pool = _split(f"{where}['train']", given["train"], size, numbers)
+    return DomainImages(pool, _split(f"{where}['test']", given["test"], size, numbers))
 
 
 def _array(value: Any) -> NDArray[Any]:
@@ -109,9 +96,8 @@ def _from_pairs(where: str, pairs: Iterable[Any], size: int) -> Split:
     images, labels = [], []
     for row, pair in enumerate(pairs):
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
-            raise InputError(
-                f"{where}: item {row} must be (image, label), not {type(pair).__name__}"
-            )
+            kind = type(pair).__name__
+            raise InputError(f"{where}: item {row} must be (image, label), not {kind}")
         image = pixels(pair[0]) if isinstance(pair[0], Image.Image) else _array(pair[0])
         image = checked_images(f"{where}, item {row}", image[None], may_be_black=True)[0]
         images.append(resize(image, size))

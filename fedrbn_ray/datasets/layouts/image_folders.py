@@ -6,14 +6,7 @@ import numpy as np
 
 from fedrbn_ray.datasets.benchmarks import in_order
 from fedrbn_ray.datasets.dataset import DomainImages, Split
-from fedrbn_ray.datasets.listing import (
-    Listing,
-    check_not_a_split,
-    make_listing,
-    shuffled,
-    visible,
-    with_test_split,
-)
+from fedrbn_ray.datasets.listing import Listing, check_not_a_split, make_listing, visible
 from fedrbn_ray.utils.errors import InputError
 
 FOLDERS = "image folders"
@@ -49,10 +42,8 @@ def _read(folders: dict[str, Path]) -> Listing | None:
         return None
     others: list[Path] = []
     sources = {name: _domain(name, folders[name], others) for name in in_order(folders)}
-    notes = [
-        f"{len(others):,} file(s) of no known image type were left out, such as {o}"
-        for o in others[:1]
-    ]
+    left_out = f"{len(others):,} file(s) of no known image type were left out"
+    notes = [f"{left_out}, such as {others[0]}"] if others else []
     return make_listing(FOLDERS, sources, notes=notes)
 
 
@@ -86,7 +77,7 @@ def _domain(name: str, folder: Path, others: list[Path]) -> DomainImages:
     parts = _parts(folder)
     if not parts:
         check_not_a_split(name, folder)
-        return with_test_split(name, _split(folder, others))
+        return _split(folder, others).with_test_split(name)
     for path in visible(folder):
         if (path.is_dir() or _is_photo(path)) and path not in parts.values():
             raise InputError(
@@ -98,8 +89,8 @@ def _domain(name: str, folder: Path, others: list[Path]) -> DomainImages:
         raise InputError(f"{folder} has test/ but no train/")
     pool = _split(parts["train"], others)
     if "test" not in parts:
-        return with_test_split(name, pool)
-    return DomainImages(shuffled(name, pool), _split(parts["test"], others))
+        return pool.with_test_split(name)
+    return DomainImages(pool.shuffled(name), _split(parts["test"], others))
 
 
 def _split(folder: Path, others: list[Path]) -> Split:

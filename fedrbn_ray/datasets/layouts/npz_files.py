@@ -7,13 +7,7 @@ import numpy as np
 from fedrbn_ray.datasets.benchmarks import in_order
 from fedrbn_ray.datasets.dataset import Split
 from fedrbn_ray.datasets.layouts.arrays import checked_images, checked_labels
-from fedrbn_ray.datasets.listing import (
-    Listing,
-    check_not_a_split,
-    make_listing,
-    visible,
-    with_test_split,
-)
+from fedrbn_ray.datasets.listing import Listing, check_not_a_split, make_listing, visible
 from fedrbn_ray.utils.errors import InputError, check_memory
 
 
@@ -24,7 +18,7 @@ def read_npz_files(root: Path) -> Listing | None:
     for name, path in files.items():
         check_not_a_split(name, path)
     notes: list[str] = []
-    sources = {name: with_test_split(name, _split(files[name], notes)) for name in in_order(files)}
+    sources = {name: _split(files[name], notes).with_test_split(name) for name in in_order(files)}
     return make_listing("one .npz a domain", sources, notes=notes)
 
 
