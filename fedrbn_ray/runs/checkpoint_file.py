@@ -40,7 +40,7 @@ def _pack(prefix: str, state: State) -> Arrays:
     tensors |= {f"server/{name}": array for name, array in state.server_kept.items()}
     tensors |= {f"work/{name}": np.array(count) for name, count in state.work.items()}
     tensors |= {} if state.alpha is None else {"alpha": state.alpha}
-    for name in {name for own in state.losses.values() for name in own}:
+    for name in sorted({name for own in state.losses.values() for name in own}):
         losses = [state.losses.get(user, {}).get(name, np.nan) for user in range(len(users))]
         tensors[f"losses/{name}"] = np.array(losses)
     tensors["trained"] = np.array([user in state.trained for user in range(len(users))])
