@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -46,9 +45,9 @@ def _send(thing: Any) -> str:
     """Results are told apart by this name, so it must be this one thing's."""
     module, name = getattr(thing, "__module__", ""), getattr(thing, "__qualname__", "<>")
     # It is in no module if it came by value, as into a trial of the user's own Tuner.
-    found = reduce(
-        lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module)
-    )
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if found is not thing and not (found is None and "<" not in name and _ray_worker()):
         raise InputError(
             "a method must be a class, and a model a function of num_classes, defined under a name "
@@ -62,11 +61,9 @@ def _send(thing: Any) -> str:
 
 def _ray_worker() -> Any:
     """The module `ray`, if this is a task or an actor of the caller's own."""
-    ray = sys.modules.get("ray")
-    inside = (
-        ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
-    )
-    return ray if inside else None
+    if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
+        return None
+    return ray if ray.get_runtime_context().worker.mode == ray.WORKER_MODE else None
 
 
 def within_callers_task(values: dict[str, Any]) -> dict[str, Any]:

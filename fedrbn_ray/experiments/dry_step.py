@@ -6,14 +6,14 @@ checks refuse a method here, and any other error is left to the run, which has t
 
 import dis
 import inspect
-import io
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
+from io import StringIO
 from itertools import pairwise
 from typing import Any
-from unittest import mock
+from unittest.mock import patch
 
 import numpy as np
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class _Guarded(Network):
             layer.register_forward_pre_hook(check)
 
     def _counted(self, backward: str, f: Layer, x: Tensor) -> Tensor:
-        with mock.patch.object(self, "_inside", True):
+        with patch.object(self, "_inside", True):
             return super()._counted(backward, f, x)
 
 
@@ -94,19 +94,12 @@ class DrySteps:
         images = np.random.default_rng(0).random((_IMAGES, 3, *[settings.image_size] * 2))
         self._dataset = Dataset(images, np.arange(_IMAGES) % num_classes, (), num_classes)
         # FATAvg's stand in for those that cannot be tried. A role that nobody has costs nothing.
-        self.passes = [
-            Method._passes(spec.method, at, True)
-            if any(u.at == at for u in users)
-            else Passes(0, 0)
-            for at in (False, True)
-        ]
+        self.passes = [Passes(0, 0), Passes(0, 0)]
+        for at in {user.at for user in users}:
+            self.passes[at] = Method._passes(spec.method, at, True)
         self.error: Exception | None = None
         # Neither prints nor breakpoints, which would pass for the run's own.
-        with (
-            redirect_stdout(io.StringIO()),
-            mock.patch("pdb.set_trace"),
-            mock.patch("sys.breakpointhook"),
-        ):
+        with redirect_stdout(StringIO()), patch("pdb.set_trace"), patch("sys.breakpointhook"):
             try:
                 self._try()
             except InputError as error:
@@ -121,18 +114,16 @@ class DrySteps:
         if is_reference(spec.settings.method):
             check_spelling(spec.settings.method)
         # With settings of its own, a sweep may well turn the hook off.
-        if overrides(method, "stays_local") and not (
-            spec.settings.own or any(map(method.stays_local, tensors))
-        ):
+        must_keep = overrides(method, "stays_local") and not spec.settings.own
+        if must_keep and not any(map(method.stays_local, tensors)):
             raise InputError(f"stays_local keeps none of {listed(list(tensors))}")
         server = Server(spec, self._users, names, state)
         users = server.select_users(state)
         weights, broadcast = server.aggregation_weights(users), server.broadcast(state)
         by_role = {user.at: user for user in [*server.view(state).users, *users]}
         for task in server.tasks(state, list(by_role.values()), weights[:1] * len(by_role)):
-            self._try_user(
-                broadcast, replace(task, user=replace(task.user, train=np.arange(_IMAGES)))
-            )
+            user = replace(task.user, train=np.arange(_IMAGES))
+            self._try_user(broadcast, replace(task, user=user))
 
     def _try_user(self, broadcast: Broadcast, task: TrainTask) -> None:
         spec, role = self._spec, ROLES[task.user.at]
@@ -147,10 +138,9 @@ class DrySteps:
             sent = replace(broadcast, round=round_), each, f.place(broadcast.shared), kept
             work = local_epochs(f, Batches(self._dataset, f.device), *sent).work
             to_arrays(kept, "step.kept")
-            needed, paper, other = (
-                work[f"{role}.{k}"] / _IMAGES for k in ("needed", "paper", "other")
-            )
-            self.passes[task.user.at] = Passes(needed, paper, round(other))
+            needed, paper = work[f"{role}.needed"] / _IMAGES, work[f"{role}.paper"] / _IMAGES
+            other = round(work[f"{role}.other"] / _IMAGES)
+            self.passes[task.user.at] = Passes(needed, paper, other)
             passes += f.passes + Counter(attacked_rounds=int(f.passes["attack"] > 0))
             adv_moved |= any(not f.tensors()[name].equal(start[name]) for name in adv)
         hook = getattr(spec.method, f"{role}_loss")
@@ -166,7 +156,6 @@ class DrySteps:
 def _lacks_return(hook: Callable[..., object]) -> bool:
     """Whether no batch at all could get a gradient from it."""
     steps = list(dis.get_instructions(inspect.unwrap(hook)))
-    returns = any(
-        b.opname == "RETURN_VALUE" and a.opname != "LOAD_CONST" for a, b in pairwise(steps)
-    )
+    returned = (before for before, step in pairwise(steps) if step.opname == "RETURN_VALUE")
+    returns = any(step.opname != "LOAD_CONST" for step in returned)
     return not (returns or any(step.argval in ("backward", "grad") for step in steps))

@@ -21,7 +21,7 @@ class Costs:
         self._num_classes = num_classes
         self._models: dict[str, ModelFacts] = {}
         self._passes: dict[Hashable, list[Passes]] = {}
-        self.remarks: dict[str, str] = {}  # By method, where its estimate is a guess.
+        self.guessed: dict[str, str] = {}  # Why a method's estimate is a guess, if it is.
 
     def __call__(
         self, method: Method, settings: Settings, users: Sequence[User]
@@ -45,8 +45,6 @@ class Costs:
                 self._passes[key] = tried.passes
                 if tried.error:
                     cause = f"on made-up images it raised {explain(tried.error)}"
-                    self.remarks[settings.method] = (
-                        f"the MACs of {settings.method} are a guess: {cause}"
-                    )
+                    self.guessed[settings.method] = cause
             passes = self._passes[key]
         return round_cost(settings, users, passes, facts.forward_macs), facts.weight_bytes

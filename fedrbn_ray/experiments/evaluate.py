@@ -80,10 +80,8 @@ def _jobs(run: StoredRun, trial: str, asked: Evaluation) -> list[Job]:
             f"{trial} would be attacked under the threat model 'released', which only fgsm and "
             "pgd can follow; pass --threat-model pixel"
         )
-    code = code_digest(run, trial, asked)
-    target = Target(
-        trial, settings.rounds, tested_bn(run, trial, asked.test_bn), threat_model, code
-    )
+    code, test_bn = code_digest(run, trial, asked), tested_bn(run, trial, asked.test_bn)
+    target = Target(trial, settings.rounds, test_bn, threat_model, code)
     most = max(int(row["test_images"]) for row in run.rows(USERS, trial))
     samples = asked.test_samples if limit(asked.test_samples, most) < most else "all"
     jobs = [Job(target, each, samples, False, entry["users"]) for each in asked.attacks(settings)]
@@ -96,17 +94,16 @@ def _jobs(run: StoredRun, trial: str, asked: Evaluation) -> list[Job]:
 def _attack(
     run: StoredRun, asked: Evaluation, jobs: Sequence[Job], backend: Backend, stack: ExitStack
 ) -> None:
-    by_target = grouped(jobs, lambda job: job.target)
     dataset = run.dataset(run.settings(jobs[0].target.trial), asked.data)
     # Each is loaded here once, so that bad weights are refused before hours of work.
     sizes, by_code = [], defaultdict(list)
-    for each in by_target:
+    for each in grouped(jobs, lambda job: job.target):
         model = load_model(run, each[0].target.trial, asked)
         sizes.append(sum(array.nbytes for array in (model.shared | model.local[0]).values()))
         name = model.spec.settings.model
         by_code[name if is_reference(name) else ""].append(each)  # Own code gets actors of its own.
     total, done = sum(job.users for job in jobs), sum(len(job.attacked) for job in jobs)
-    plan = backend.size_attacks(max(sizes), total - done)
+    sizing = backend.size_attacks(max(sizes), total - done)
     local = run.store.path if isinstance(run.store, Folder) else None
     log = (local or Path(stack.enter_context(tempfile.TemporaryDirectory()))) / LOG
     if done:
@@ -115,7 +112,7 @@ def _attack(
     with backend.running(dataset, log), progress_bar("Attacks on users", total, done) as advance:
         try:
             for code, models in by_code.items():
-                with backend.clients(plan, code) as clients:
+                with backend.clients(sizing, code) as clients:
                     for each in models:
                         _attack_model(run, asked, each, dataset, clients, advance)
         except (InputError, StorageError):
@@ -143,11 +140,9 @@ def _attack_model(
         labels = dataset.labels[np.concatenate(rows)]
         job.chance = 100 * int(np.bincount(labels).max()) / len(labels)
         job.warnings.update(model.warnings)
-        tasks += [
-            AttackTask(job.key, k, rows[k], model.local[k], model.bn, job.attack)
-            for k in range(len(users))
-            if k not in job.attacked
-        ]
+        for k in range(len(users)):
+            if k not in job.attacked:
+                tasks.append(AttackTask(job.key, k, rows[k], model.local[k], model.bn, job.attack))
     unsaved, due = set[Job](), 0.0
     try:
         for result in clients.attack(Broadcast(model.spec, model.shared, model.round), tasks):

@@ -11,13 +11,8 @@ from fedrbn_ray.config.schema import MAKES_USERS, OWN, Settings, switched_off
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import Rows, User, at_domain_names, make_users
 from fedrbn_ray.experiments.estimates import Costs
+from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
-from fedrbn_ray.methods.registry import (
-    ignored_settings,
-    make_method,
-    unread_settings,
-    with_own_settings,
-)
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
 from fedrbn_ray.utils.errors import TooLargeError
 from fedrbn_ray.utils.tracebacks import user_code
@@ -37,7 +32,7 @@ def without_too_large(points: Sequence[Settings]) -> tuple[list[Settings], list[
     for settings in points:
         try:
             if settings.method in PAPER_METHODS:
-                make_method(settings)
+                registry.make_method(settings)
             kept.append(settings)
         except TooLargeError as error:
             left_out[settings.method] = LeftOut(settings.method, str(error))
@@ -61,11 +56,11 @@ class Planner:
 
     def plan(self, points: Sequence[Settings], undrawn: Sequence[str] = ()) -> list[Trial]:
         """The trials of these points and of all earlier ones."""
-        for point, settings in zip(points, with_own_settings(points, undrawn), strict=True):
+        complete = registry.with_own_settings(points, undrawn)
+        for point, settings in zip(points, complete, strict=True):
             if repr(point) not in self._keys:
-                self._keys[repr(point)] = [
-                    *map(self._add, _with_each_domain(settings, self._domains))
-                ]
+                variants = _with_each_domain(settings, self._domains)
+                self._keys[repr(point)] = [self._add(each) for each in variants]
         names = _names([trial.effective for trial in self._trials.values()], self._named)
         for key, name in zip(self._trials, names, strict=True):
             self._trials[key] = replace(self._trials[key], name=name)
@@ -76,16 +71,16 @@ class Planner:
 
     def same_model(self, settings: Settings) -> Trial | None:
         """The planned trial that trains the same model as these settings would."""
-        (complete,) = with_own_settings([settings])
+        (complete,) = registry.with_own_settings([settings])
         return self._trials.get(self._identify(complete).key)
 
     def _identify(self, settings: Settings) -> _Identity:
         with user_code(f"cannot make the method {settings.method}"):
-            method = make_method(settings)
+            method = registry.make_method(settings)
         users = make_users(self._domains, settings, self._labels)
         at_users = sum(user.at for user in users)
         asked = _asked(method, settings, self._domains)
-        ignored = ignored_settings(method, settings, at_users, len(users) - at_users)
+        ignored = registry.ignored_settings(method, settings, at_users, len(users) - at_users)
         point = Point(asked, _test_bn(method, settings, at_users, ignored))
         effective = asked | dict.fromkeys(ignored | {"test_bn"})
         if not at_users:
@@ -119,7 +114,7 @@ def _with_each_domain(settings: Settings, domains: Sequence[Domain]) -> list[Set
 
 
 def _asked(method: Method, settings: Settings, domains: Sequence[Domain]) -> dict[str, Any]:
-    unread = unread_settings(method, settings) | switched_off(settings.model_dump())
+    unread = registry.unread_settings(method, settings) | switched_off(settings.model_dump())
     names = at_domain_names(domains, settings)
     at_domains = "all" if len(names) == len(domains) else ",".join(names)
     return settings.model_dump() | {"at_domains": at_domains} | dict.fromkeys(unread)
@@ -145,19 +140,16 @@ def _digest(users: Sequence[User]) -> bytes:
 
 def _names(trials: list[dict[str, Any]], named: Collection[str]) -> list[str]:
     """Like `fedrbn_lambda=0.5_seed=0`: the method, whatever the sweep varies, and the seed."""
-    varied = [
-        key
-        for key in dict.fromkeys(key for trial in trials for key in trial)
-        if key not in ("method", "seed")
-        and (key in named or len({trial.get(key) for trial in trials} - {None}) > 1)
-    ]
+    keys = dict.fromkeys(key for trial in trials for key in trial if key not in ("method", "seed"))
+    values = {key: {trial.get(key) for trial in trials} - {None} for key in keys}
+    varied = [key for key in keys if key in named or len(values[key]) > 1]
     short = {trial["method"]: trial["method"].rpartition(":")[2] for trial in trials}
     if "method" in named or len({name.lower() for name in short.values()}) < len(short):
         short = {method: method for method in short}
     names: dict[str, str] = {}
     for trial in trials:
-        keys = [key for key in (*varied, "seed") if trial.get(key) is not None]
-        parts = [f"{key.removeprefix(OWN)}={trial[key]}" for key in keys]
+        shown = [key for key in (*varied, "seed") if trial.get(key) is not None]
+        parts = [f"{key.removeprefix(OWN)}={trial[key]}" for key in shown]
         name = "_".join([short[trial["method"]], *(part.removesuffix(".0") for part in parts)])
         # A name is also a folder's, on a disk that may ignore case.
         name = re.sub(r"[^\w.=+-]", "+", name, flags=re.ASCII)[:200]

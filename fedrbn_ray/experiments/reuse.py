@@ -3,9 +3,10 @@
 A match is a finished trial of another run that trained the same model.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from fedrbn_ray.datasets.listing import Listing
@@ -81,16 +82,12 @@ def find_matches(
     return matches, lines
 
 
-def _candidates(run: StoredRun, trials: Sequence[Trial]) -> Iterator[str]:
+def _candidates(run: StoredRun, trials: Sequence[Trial]) -> list[str]:
     """Those that are worth dividing the data among users for."""
-
-    def outline(settings: Mapping[str, Any]) -> tuple[Any, ...]:
-        return tuple(settings.get(name) for name in ("method", "model", "seed", "rounds"))
-
-    outlines = [outline(trial.settings.model_dump()) for trial in trials]
-    for name, stored in run.trials.items():
-        if stored["status"] == "finished" and outline(stored["settings"]) in outlines:
-            yield name
+    outline = itemgetter("method", "model", "seed", "rounds")
+    wanted = [outline(trial.settings.model_dump()) for trial in trials]
+    finished = (name for name, stored in run.trials.items() if stored["status"] == "finished")
+    return [name for name in finished if outline(run.trials[name]["settings"]) in wanted]
 
 
 def take_over(match: Match, trial: Trial, folder: RunWriter) -> list[RoundReport]:

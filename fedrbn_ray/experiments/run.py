@@ -65,14 +65,14 @@ def run_experiment(
     with as_in_a_new_process(), ExitStack() as stack:
         sweep = Sweep(request, search, listing)
         backend = open_backend(launch, stack, request.extremes if sweep.asha else ())
-        plan = backend.size_trials(sweep.trials)
+        sizing = backend.size_trials(sweep.trials)
         if dry_run:
-            sweep.print_dry_run(plan)
+            sweep.print_dry_run(sizing)
             return Ended(out, True)
 
         dataset = load_images(listing, first.image_size)
         sweep.listing = replace(listing, notes=[*listing.notes, *dataset.overlap_notes()])
-        hardware = {"nodes": [node._asdict() for node in backend.nodes], **asdict(plan)}
+        hardware = {"nodes": [node._asdict() for node in backend.nodes], **asdict(sizing)}
         hardware["backend"] = launch.backend
         arguments = [] if request.source == ARGUMENTS else sys.argv[1:]
         about = sweep.about() | provenance(sweep.listing, dataset, hardware, arguments)
@@ -84,9 +84,8 @@ def run_experiment(
             finished = folder.finished
         finally:
             if not finished:
-                backend.console.print(
-                    printable(f"To go on: {_resume_command(request, out, resume)}")
-                )
+                command = _resume_command(request, out, resume)
+                backend.console.print(printable(f"To go on: {command}"))
             _print_results(folder.path, shown, space)
             with suppress(StorageError):
                 folder.files.upload(LOG)
@@ -131,10 +130,9 @@ def _resume_command(request: Request, out: str, resume: bool) -> str:
     command, flags = "tune" if request.space else "train", sys.argv[1:]
     if flags[:1] == [command]:  # Started as `fedrbn train`.
         flags = flags[1:]
-    more = (["--out", out] if request.launch.out is None else []) + (
-        ["--resume"] if not resume else []
-    )
-    return shlex.join([sys.executable, "-m", f"fedrbn_ray.{command}", *flags, *more])
+    flags += ["--out", out] if request.launch.out is None else []
+    flags += [] if resume else ["--resume"]
+    return shlex.join([sys.executable, "-m", f"fedrbn_ray.{command}", *flags])
 
 
 def new_folder(name: str) -> str:

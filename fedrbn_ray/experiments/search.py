@@ -27,10 +27,8 @@ def check_search(request: Request) -> None:
     for key, axis in (item for point in request.grid for item in random_axes(point).items()):
         if options.search == "optuna" and key in TASK:
             raise InputError(f"Optuna would only find the easiest {key}; give it a list of values")
-        if (
-            axis.kind in ("uniform", "log_uniform")
-            and type(extremes[0].model_dump().get(key)) is int
-        ):
+        continuous = axis.kind in ("uniform", "log_uniform")
+        if continuous and type(extremes[0].model_dump().get(key)) is int:
             raise InputError(f"{key} is a whole number, so its axis must be integer or choice")
     if options.search == "optuna":
         require("optuna", "search: optuna", extra="optuna")
@@ -102,15 +100,13 @@ class Search:
         self._by_place[place].append(draw)
 
     def _wanted(self, place: int) -> int:
-        return max(
-            0, (self._options.samples if self._axes[place] else 1) - len(self._by_place[place])
-        )
+        samples = self._options.samples if self._axes[place] else 1
+        return max(0, samples - len(self._by_place[place]))
 
     def _settings(self, place: int, draw: Draw) -> list[Settings]:
         return self._request.settings(self._request.grid[place] | draw)
 
     def _space(self) -> Any:
         axes = [{key: asdict(axis) for key, axis in each.items()} for each in self._axes]
-        return json.loads(
-            json.dumps(self._options.model_dump(exclude={"samples"}) | {"axes": axes})
-        )
+        options = self._options.model_dump(exclude={"samples"})
+        return json.loads(json.dumps(options | {"axes": axes}))

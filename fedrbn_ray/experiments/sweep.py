@@ -17,6 +17,7 @@ from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.experiments.planning import Planner, without_too_large
 from fedrbn_ray.experiments.reuse import Conditions, Match, find_matches, take_over
 from fedrbn_ray.experiments.search import Search
+from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.reporting.formats import print_table
 from fedrbn_ray.reporting.labels import macs_text
 from fedrbn_ray.reporting.progress import Progress
@@ -26,23 +27,18 @@ from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import LeftOut, Observer, Trial
 from fedrbn_ray.runs.tensorboard import TensorBoard
 from fedrbn_ray.runs.writer import RunWriter
-from fedrbn_ray.utils import plugins
 from fedrbn_ray.utils.errors import InputError
-from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.plugins import is_reference, plugin
 from fedrbn_ray.utils.terminal import make_console
 from fedrbn_ray.utils.text import printable
 
 
-def _reuse(
-    match: Match, trial: Trial, folder: RunWriter, board: Observer, console: Console
-) -> None:
+def _reuse(match: Match, trial: Trial, folder: RunWriter, console: Console) -> list[RoundReport]:
     try:
-        reports = take_over(match, trial, folder)
+        return take_over(match, trial, folder)
     except InputError as error:
         console.print(printable(f"Not reused, and so trained: {match}: {error}"))
-        return
-    for report in reports:
-        board.on_round(trial, report)
+        return []
 
 
 class Sweep:
@@ -59,7 +55,7 @@ class Sweep:
         self._planner = Planner(*data, search.named)
         self.trials = self._plan()
         names = (name for each in request.extremes for name in (each.method, each.model))
-        self._digests = {name: plugins.plugin(name).digest for name in names if is_reference(name)}
+        self._digests = {name: plugin(name).digest for name in names if is_reference(name)}
 
     def about(self) -> dict[str, Any]:
         """For the manifest."""
@@ -73,17 +69,15 @@ class Sweep:
             "code": self._digests,
         }
 
-    def print_dry_run(self, plan: Sizing) -> None:
+    def print_dry_run(self, sizing: Sizing) -> None:
         console = make_console()
-        console.print(self._summary(self.trials, plan))
+        console.print(self._summary(self.trials, sizing))
         print_table(console, trial_table(self.trials))
-        if matches := self._matches(console, self.trials, plan, fingerprint=None):
-            left = sum(trial.work for trial in self.trials if trial.name not in matches)
-            console.print(
-                f"If the pixels are the same, that leaves {macs_text(left)} MACs to train."
-            )
-        for remark in self._planner.costs.remarks.values():
-            console.print(printable(f"Note: {remark}"))
+        if matches := self._matches(console, self.trials, sizing, fingerprint=None):
+            macs = macs_text(sum(trial.work for trial in self.trials if trial.name not in matches))
+            console.print(f"If the pixels are the same, that leaves {macs} MACs to train.")
+        for method, cause in self._planner.costs.guessed.items():
+            console.print(printable(f"Note: the MACs of {method} are a guess: {cause}"))
         if missing := self.listing.missing():
             console.print(f"A real run would stop: {missing}")
 
@@ -103,17 +97,18 @@ class Sweep:
             for trials in chain([first], waves):
                 if trials is not first:
                     console.print(f"Next wave: {len(trials)} trials{self._to_come()}")
-                plan = backend.size_trials(trials)
-                matches = self._matches(console, trials, plan, folder.fingerprint)
+                sizing = backend.size_trials(trials)
+                matches = self._matches(console, trials, sizing, folder.fingerprint)
                 for trial in (trial for trial in trials if trial.name in matches):
-                    _reuse(matches[trial.name], trial, folder, board, console)
-                with Progress(console, trials, plan.concurrent_trials, folder.reached) as progress:
-                    backend.run_trials(trials, plan, folder, [folder, board, progress, *observers])
+                    for report in _reuse(matches[trial.name], trial, folder, console):
+                        board.on_round(trial, report)
+                with Progress(console, trials, sizing.concurrent_trials, folder.reached) as bars:
+                    backend.run_trials(trials, sizing, folder, [folder, board, bars, *observers])
 
     def _matches(
-        self, console: Console, trials: Sequence[Trial], plan: Sizing, fingerprint: str | None
+        self, console: Console, trials: Sequence[Trial], sizing: Sizing, fingerprint: str | None
     ) -> dict[str, Match]:
-        device = "cuda" if plan.gpus_per_actor else "cpu"
+        device = "cuda" if sizing.gpus_per_actor else "cpu"
         conditions = Conditions(self.listing, fingerprint, device)
         matches, lines = find_matches(self._sources, trials, self._planner, conditions)
         for line in lines:
@@ -147,21 +142,21 @@ class Sweep:
     def _to_come(self) -> str:
         return f", and {self._search.undrawn} draws to come" if self._search.undrawn else ""
 
-    def _summary(self, trials: Sequence[Trial], plan: Sizing) -> str:
+    def _summary(self, trials: Sequence[Trial], sizing: Sizing) -> str:
         def span(counts: set[int]) -> str:
             return f"{min(counts)} to {max(counts)}" if len(counts) > 1 else str(min(counts))
 
         users, at_users = span({t.users for t in trials}), span({t.at_users for t in trials})
-        share = f" and {plan.gpus_per_actor:g} GPU" if plan.gpus_per_actor else ""
-        listing = self.listing
+        share = f" and {sizing.gpus_per_actor:g} GPU" if sizing.gpus_per_actor else ""
+        actors = f"{sizing.actors} a trial, with {sizing.cpus_per_actor:g} CPU{share} each"
+        if self._request.launch.backend == "local":
+            actors = f"none; this process trains, with {sizing.threads} thread(s){share}"
         lines = [
-            f"Data:   {', '.join(domain.name for domain in listing.domains)} ({listing.layout})",
+            f"Data:   {', '.join(d.name for d in self.listing.domains)} ({self.listing.layout})",
             f"Users:  {users}, of whom {at_users} AT",
-            f"Trials: {len(trials)}, {plan.concurrent_trials} at a time{self._to_come()}",
-            f"Actors: none; this process trains, with {plan.threads} thread(s){share}"
-            if self._request.launch.backend == "local"
-            else f"Actors: {plan.actors} a trial, with {plan.cpus_per_actor:g} CPU{share} each",
+            f"Trials: {len(trials)}, {sizing.concurrent_trials} at a time{self._to_come()}",
+            f"Actors: {actors}",
             *(f"Left out: {each.cause}" for each in self._left_out),
-            *(f"Note: {note}" for note in listing.notes),
+            *(f"Note: {note}" for note in self.listing.notes),
         ]
         return "".join(f"{printable(line)}\n" for line in lines)

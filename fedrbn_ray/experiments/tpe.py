@@ -32,10 +32,6 @@ def suggest(
     study = optuna.create_study(direction="maximize", sampler=sampler)
     for draw, score in history:
         study.add_trial(optuna.create_trial(params=draw, distributions=space, value=score))
-    return [
-        {
-            key: axes[key].rounded(value) if "uniform" in axes[key].kind else value
-            for key, value in study.ask(space).params.items()
-        }
-        for _ in range(count)
-    ]
+    draws = [study.ask(space).params for _ in range(count)]
+    continuous = [key for key, axis in axes.items() if "uniform" in axis.kind]
+    return [draw | {key: axes[key].rounded(draw[key]) for key in continuous} for draw in draws]

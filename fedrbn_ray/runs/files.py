@@ -58,7 +58,7 @@ class RunFiles:
         if self._new_columns(name, rows):
             self.write_rows(name, [*self._rows(name), *rows])
             return
-        path = self._local.path / name
+        path = self.path / name
         with storage_errors("write", path), path.open("ab") as file:
             file.write(csv_bytes(self._columns[name], rows, header=False))
             file.flush()
@@ -77,7 +77,7 @@ class RunFiles:
     def upload(self, *names: str) -> None:
         """Those of the files, and of the files in these folders, that exist."""
         for name in names if self._remote else ():
-            path = self._local.path / name
+            path = self.path / name
             if path.is_dir():
                 self.upload(*(f"{name}/{each.name}" for each in path.iterdir()))
             elif path.exists():

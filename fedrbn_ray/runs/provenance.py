@@ -11,10 +11,8 @@ from fedrbn_ray.datasets.dataset import Dataset, Domain
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.utils.source import SOURCE, source_digest
 
-_PACKAGES = (
-    *("fedrbn-ray", "torch", "torchvision", "ray", "numpy"),
-    *("pillow", "matplotlib", "mlxtend", "scikit-learn"),  # These shape the images.
-)
+_PACKAGES = ["fedrbn-ray", "torch", "torchvision", "ray", "numpy"]
+_PACKAGES += ["pillow", "matplotlib", "mlxtend", "scikit-learn"]  # These shape the images.
 
 
 def domain_sizes(domains: Sequence[Domain]) -> dict[str, dict[str, int]]:

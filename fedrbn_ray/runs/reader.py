@@ -1,5 +1,6 @@
 """A run as later commands find it, finished or not, in a folder or a bucket."""
 
+import io
 import os
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +17,14 @@ from fedrbn_ray.runs.layout import ALPHA, EVALUATIONS, MANIFEST, RESULTS, ROUNDS
 from fedrbn_ray.runs.manifest import parse_manifest
 from fedrbn_ray.runs.migrations import for_every_point, with_later_settings
 from fedrbn_ray.runs.store import open_store
-from fedrbn_ray.runs.tables import parse_alpha, parse_table
 from fedrbn_ray.utils.errors import InputError, StorageError, unknown
 from fedrbn_ray.utils.files import expanded
 from fedrbn_ray.utils.grouping import grouped
-from fedrbn_ray.utils.text import listed
+from fedrbn_ray.utils.text import from_cell, listed
+
+# A domain or a folder may be called `007` or `NA`.
+_TEXT = ["trial", "test_bn", "at_domains", "data", "domain", "role", "notes", "test_samples"]
+_TEXT += ["warnings", "worst_of", "code"]
 
 
 class StoredRun:
@@ -36,46 +40,61 @@ class StoredRun:
             content = self.store.read(name)
         except StorageError as error:
             raise InputError(str(error)) from None
-        if content is None:
-            kind = "a run folder" if name == MANIFEST else "whole"
-            holds_runs = name == MANIFEST and any(self.folder.glob(f"*/{MANIFEST}"))
-            hint = f"; did you mean {self.folder / '*'}?" if holds_runs else ""
-            raise InputError(
-                f"{self.store} is not {kind}: it has no {os.path.normpath(name)}{hint}"
-            )
-        return content
+        if content is not None:
+            return content
+        if name != MANIFEST:
+            raise InputError(f"{self.store} is not whole: it has no {os.path.normpath(name)}")
+        hint = f"; did you mean {self.folder / '*'}?" if any(self.folder.glob(f"*/{name}")) else ""
+        raise InputError(f"{self.store} is not a run folder: it has no {MANIFEST}{hint}")
 
     @cached_property
     def results(self) -> pd.DataFrame:
         needed = ("test_bn", "at_domains", "ra", "sa", "val_ra", "val_sa", "macs", "paper_macs")
-        stored = self._table(RESULTS, content := self.read(RESULTS), *needed, "notes")
+        stored = self._table(RESULTS, content := self.read(RESULTS), "trial", *needed, "notes")
         rows = for_every_point(csv_rows(content + b"\n"), self.trials)
         return self._table(RESULTS, csv_bytes(with_later_settings(dict(stored)), rows))
 
     @cached_property
     def rounds(self) -> pd.DataFrame:
         content = whole_lines(self.read(ROUNDS))
-        return self._table(ROUNDS, content, "round", "clean_loss", "val_ra", "val_sa")
+        return self._table(ROUNDS, content, "trial", "round", "clean_loss", "val_ra", "val_sa")
 
     @cached_property
     def users(self) -> pd.DataFrame:
         content = whole_lines(self.read(USERS))
-        return self._table(USERS, content, "test_bn", "user", "domain", "role", "ra", "sa")
+        return self._table(USERS, content, "trial", "test_bn", "user", "domain", "role", "ra", "sa")
 
     @cached_property
     def evaluations(self) -> pd.DataFrame:
         if EVALUATIONS not in self.store.names():
             return pd.DataFrame(columns=["trial"])
         needed = ("test_bn", "epsilon", "ra", "sa", "worst_ra", "worst_of", "warnings", "code")
-        return self._table(EVALUATIONS, self.read(EVALUATIONS), *needed)
+        return self._table(EVALUATIONS, self.read(EVALUATIONS), "trial", *needed)
 
     def alpha(self, trial: str) -> pd.DataFrame:
         name = f"{self.trials[trial]['folder']}/{ALPHA}"
         users = self.users["user"][self.users["trial"] == trial]
-        return parse_alpha(self.read(name), f"{self.store}/{name}", users)
+        table = self._table(name, self.read(name), "user").set_index("user")
+        if table.empty or any(kind.kind not in "if" for kind in table.dtypes):
+            raise InputError(f"{self.store}/{name} is damaged: it is no table of numbers by user")
+        if not {*map(str, users)} >= {*map(str, table.index), *table.columns}:
+            raise InputError(f"{self.store}/{name} has users that {USERS} lacks")
+        return table
 
     def _table(self, name: str, content: bytes, *needed: str) -> pd.DataFrame:
-        return parse_table(content, f"{self.store}/{name}", "trial", *needed)
+        path, file, types = f"{self.store}/{name}", io.BytesIO(content), dict.fromkeys(_TEXT, "str")
+        try:
+            table = pd.read_csv(file, dtype=types, keep_default_na=False, na_values=[""])
+        except ValueError as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+        for key in needed:
+            if key not in table:
+                raise InputError(f"{path} is damaged: it has no column {key}")
+            if key not in _TEXT and len(table) and table[key].dtype.kind not in "if":
+                raise InputError(f"{path} is damaged: its column {key} does not hold numbers")
+        for label, column in table.select_dtypes(["object", "string"]).items():
+            table[label] = column.map(from_cell, na_action="ignore").astype(column.dtype)
+        return table
 
     def rows(self, name: str, trial: str) -> list[Row]:
         """One trial's, as text, so that no number changes."""
@@ -117,7 +136,6 @@ class StoredRun:
             data = str(found[0])
         dataset = load_images(list_data(data), settings.image_size)
         if dataset.fingerprint() != self.manifest["data"]["fingerprint"]:
-            raise InputError(
-                f"{data} is not the data that the run had: its images, labels or domains differ"
-            )
+            cause = "its images, labels or domains differ"
+            raise InputError(f"{data} is not the data that the run had: {cause}")
         return dataset

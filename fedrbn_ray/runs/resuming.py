@@ -15,8 +15,7 @@ def check_continues(
 ) -> None:
     """The same trials on the same data, with at most more seeds and another number of rounds."""
     # As the manifest would hold them: tuples become lists.
-    difference = _difference(stored, json.loads(json.dumps(asked)), reached)
-    if difference:
+    if difference := _difference(stored, json.loads(json.dumps(asked)), reached):
         arguments = [stored, *stored.get("resumed", [])][-1].get("arguments") or []
         last = f" It last ran with: {shlex.join(arguments)}" if arguments else ""
         raise InputError(f"--resume cannot continue {where}: {difference}.{last}")
@@ -54,13 +53,11 @@ def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -
 
 def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
     before, now = old["settings"], new["settings"]
-    return [
-        f"{name} was {before.get(name)} and is now {now.get(name)}"
-        for name in now | before
-        if name != "data"  # The fingerprint speaks for it.
-        and before.get(name) != now.get(name)
-        and not (name == "rounds" and now[name] > rounds_done)
-    ]
+    allowed = {"data"}  # The fingerprint speaks for it.
+    if now["rounds"] > rounds_done:
+        allowed.add("rounds")
+    changed = (n for n in now | before if n not in allowed and before.get(n) != now.get(n))
+    return [f"{name} was {before.get(name)} and is now {now.get(name)}" for name in changed]
 
 
 def _points(trial: Manifest, *ignored: str) -> list[Manifest]:

@@ -43,8 +43,7 @@ def read_weights(content: bytes, path: str, settings: Settings, users: int) -> S
     for key, value in settings.model_dump(mode="json", exclude={"data"}).items():
         if its.get(key) != value:
             raise InputError(f"{path} is another trial's: its {key} is {its.get(key)}, not {value}")
-    trained = about.get("trained") or [
-        k for r in range(round_) for k in drawn(settings, users, r + 1)
-    ]
+    by_draw = (k for r in range(round_) for k in drawn(settings, users, r + 1))
+    trained = frozenset(about.get("trained") or by_draw)
     local = {k: owners[f"user{k}"] for k in range(users)}
-    return State(round_, owners["shared"], local, trained=frozenset(trained))
+    return State(round_, owners["shared"], local, trained=trained)

@@ -12,28 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from fedrbn_ray.federated.reports import (
-    Alpha,
-    FinalReport,
-    RoundReport,
-    val_columns,
-)
+from fedrbn_ray.federated.reports import Alpha, FinalReport, RoundReport, val_columns
+from fedrbn_ray.runs import layout
 from fedrbn_ray.runs.files import Row, RunFiles
-from fedrbn_ray.runs.layout import (
-    ALPHA,
-    COLUMNS,
-    EVALUATION_DETAILS,
-    EVALUATIONS,
-    FORMAT_VERSION,
-    KEY,
-    LOG,
-    MANIFEST,
-    OURS,
-    RESULTS,
-    ROUNDS,
-    TRIALS,
-    USERS,
-)
+from fedrbn_ray.runs.layout import ALPHA, COLUMNS, MANIFEST, RESULTS, ROUNDS, USERS
 from fedrbn_ray.runs.manifest import parse_manifest
 from fedrbn_ray.runs.migrations import for_every_point
 from fedrbn_ray.runs.records import Observer, Placement, Trial
@@ -51,18 +33,16 @@ def check_usable(store: Store, resume: bool = False) -> None:
         names = store.names()
     except StorageError as error:
         raise InputError(f"cannot use --out: {error}") from None
-    if resume and MANIFEST in names:
-        return
-    for name in OURS:
-        if name in names:
-            hint = "pass --resume, or " if MANIFEST in names else ""
-            raise InputError(
-                f"--out {store} already holds a run (it has {name}); {hint}choose another folder"
-            )
+    held = [name for name in layout.OURS if name in names]
+    if held and not (resume and MANIFEST in names):
+        hint = "pass --resume, or " if MANIFEST in names else ""
+        raise InputError(
+            f"--out {store} already holds a run (it has {held[0]}); {hint}choose another folder"
+        )
 
 
 def _key(trial: Trial) -> dict[str, Any]:
-    return {"trial": trial.name} | {name: trial.effective[name] for name in KEY[1:]}
+    return {"trial": trial.name} | {name: trial.effective[name] for name in layout.KEY[1:]}
 
 
 def _alpha_csv(alpha: Alpha) -> bytes:
@@ -97,7 +77,7 @@ class RunWriter(Observer):
         self.planned = {trial.name: trial for trial in trials}
         self.fingerprint: str = about["data"]["fingerprint"]
         self._trials = {trial.name: self._entry(trial) for trial in trials}
-        self._manifest = {"format_version": FORMAT_VERSION, **about, "trials": self._trials}
+        self._manifest = {"format_version": layout.FORMAT_VERSION, **about, "trials": self._trials}
         store = self.files.store
         check_usable(store, resume)
         if resume and (stored := store.read(MANIFEST)) is not None:
@@ -110,7 +90,7 @@ class RunWriter(Observer):
     def _entry(self, trial: Trial) -> dict[str, Any]:
         return {
             "status": "unfinished",
-            "folder": f"{TRIALS}/{trial.name}" if self._sweep else ".",
+            "folder": f"{layout.TRIALS}/{trial.name}" if self._sweep else ".",
             "settings": trial.settings.model_dump(),
             "users": trial.users,
             "at_users": trial.at_users,
@@ -142,7 +122,7 @@ class RunWriter(Observer):
 
     def _take_up(self, stored: dict[str, Any], store: Store) -> None:
         alphas = [f"{folder}/{ALPHA}" for folder in self.trial_folders.values()]
-        self.files.download(*COLUMNS, LOG, *alphas)
+        self.files.download(*COLUMNS, layout.LOG, *alphas)
         tables = {name: self.files.read_rows(name, stored["trials"]) for name in COLUMNS}
         self.reached = {row["trial"]: int(row["round"]) for row in tables[ROUNDS]}
         check_continues(stored, self._manifest, self.reached, store)
@@ -169,13 +149,12 @@ class RunWriter(Observer):
             self._note_validation(row)
 
         keys = ("created", "arguments", "directory", "packages", "code", "hardware")
-        now = {key: self._manifest.get(key) for key in keys}
-        resumed = [*stored.get("resumed", []), now]
+        resumed = [*stored.get("resumed", []), {key: self._manifest.get(key) for key in keys}]
         self._manifest = stored | {"trials": self._trials, "resumed": resumed}
         if self.superseded and MANIFEST not in store.names(self.superseded):
             for name in (*COLUMNS, MANIFEST):
                 self.files.write(f"{self.superseded}/{name}", store.read(name) or b"")
-        for name in (EVALUATIONS, *EVALUATION_DETAILS) if self.superseded else ():
+        for name in (layout.EVALUATIONS, *layout.EVALUATION_DETAILS) if self.superseded else ():
             if (evaluated := store.read(name)) is not None:
                 self.files.write(f"{self.superseded}/{name}", evaluated)
                 store.delete(name)
@@ -212,9 +191,10 @@ class RunWriter(Observer):
 
     def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None:
         notes = list(report.notes)
-        if any(actor.gpus and actor.device == "cpu" for actor in actors):
+        on_cpu = [actor for actor in actors if actor.device == "cpu"]
+        if any(actor.gpus for actor in on_cpu):
             notes.append("the actors held GPUs that CUDA could not use, and ran on the CPU")
-        if trial.settings.precision == "tf32" and any(actor.device == "cpu" for actor in actors):
+        if trial.settings.precision == "tf32" and on_cpu:
             notes.append("TF32 needs CUDA, so training was in float32")
         for bn, tested in report.tests.items():
             key = _key(trial) | {"test_bn": bn}
@@ -222,16 +202,9 @@ class RunWriter(Observer):
         if report.alpha:
             self.files.write(f"{self.trial_folders[trial.name]}/{ALPHA}", _alpha_csv(report.alpha))
         macs, paper_macs = report.counted_macs or (trial.macs, trial.paper_macs)
-        common = {
-            "trial": trial.name,
-            **trial.effective,
-            "macs": macs,
-            "paper_macs": paper_macs,
-            "users": trial.users,
-            "at_users": trial.at_users,
-            "tested_round": report.round,
-            "notes": "; ".join(notes),
-        }
+        common = {"trial": trial.name, **trial.effective, "macs": macs, "paper_macs": paper_macs}
+        common |= {"users": trial.users, "at_users": trial.at_users}
+        common |= {"tested_round": report.round, "notes": "; ".join(notes)}
         self._results[trial.name] = [
             common | {"test_bn": bn} | tested.test._asdict() | val_columns(tested.val)
             for bn, tested in report.tests.items()
