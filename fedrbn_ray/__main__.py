@@ -6,14 +6,8 @@ from fedrbn_ray import data, evaluate, export, report, train, tune
 from fedrbn_ray.cli.exit_status import run_and_exit
 from fedrbn_ray.utils.errors import InputError, unknown
 
-_COMMANDS = {
-    "tune": tune,
-    "train": train,
-    "evaluate": evaluate,
-    "report": report,
-    "export": export,
-    "data": data,
-}
+_MODULES = (tune, train, evaluate, report, export, data)
+_COMMANDS = {module.__name__.removeprefix("fedrbn_ray."): module for module in _MODULES}
 
 
 def _run() -> bool:

@@ -18,25 +18,15 @@ def _parser() -> Parser:
     fetch = actions.add_parser("fetch", help="download and unpack one of the paper's data sets")
     fetch.add_argument("name", type=str.lower, choices=ARCHIVES)
     fetch.add_argument("--out", type=Path, metavar="DIR", help="where to (default: data/NAME)")
+    about = "archives that are on disk already, in place of their download"
     fetch.add_argument(
-        "--zip",
-        type=Path,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="FILE",
-        help="archives that are on disk already, in place of their download",
+        "--zip", type=Path, nargs="+", action="extend", default=[], metavar="FILE", help=about
     )
     fetch.add_argument("--mirror", metavar="URL", help="a web folder that holds the same archives")
     show = actions.add_parser("show", help="count the images, and draw a contact sheet")
     show.add_argument("data", nargs="?", default="builtin", help="a folder (default: builtin)")
-    show.add_argument(
-        "--sheet",
-        type=Path,
-        default=Path("contact-sheet.png"),
-        metavar="FILE",
-        help="the PNG to write (default: %(default)s)",
-    )
+    about = "the PNG to write (default: %(default)s)"
+    show.add_argument("--sheet", type=Path, default="contact-sheet.png", metavar="FILE", help=about)
     return parser
 
 

@@ -12,17 +12,11 @@ __all__: list[str] = []
 
 
 def _run(argv: Sequence[str] | None = None) -> bool:
-    parser = Parser(
-        prog="fedrbn evaluate",
-        usage="%(prog)s RUN [flags]",
-        description=__doc__,
-        epilog="After a stop, the same command goes on where it was.",
-    )
+    parser = Parser(prog="fedrbn evaluate", usage="%(prog)s RUN [flags]", description=__doc__)
+    parser.epilog = "After a stop, the same command goes on where it was."
     parser.add_argument("run", metavar="RUN", help="the --out of a run")
-    fields = Evaluation.model_fields | {
-        n: Launch.model_fields[n] for n in Launch.names("resources")
-    }
-    add_flags(parser, fields, lists=("attack", "epsilon", "trial"))
+    resources = {name: Launch.model_fields[name] for name in Launch.names("resources")}
+    add_flags(parser, Evaluation.model_fields | resources, lists=("attack", "epsilon", "trial"))
     given = vars(parser.parse_args(argv))
     from fedrbn_ray.experiments.evaluate import run_evaluation  # Late, for a quick --help.
 

@@ -13,17 +13,12 @@ __all__: list[str] = []
 
 
 def _run(argv: Sequence[str] | None = None) -> bool:
-    parser = Parser(
-        prog="fedrbn export", usage="%(prog)s RUN --user N [flags]", description=__doc__
-    )
+    usage = "%(prog)s RUN --user N [flags]"
+    parser = Parser(prog="fedrbn export", usage=usage, description=__doc__)
     parser.add_argument("run", metavar="RUN", help="the --out of a run")
     parser.add_argument("--user", type=int, required=True, metavar="N", help="as in users.csv")
-    parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="FILE",
-        help="a .pt or .pt2 file (default: user<N>.pt, beside the trial's weights)",
-    )
+    about = "a .pt or .pt2 file (default: user<N>.pt, beside the trial's weights)"
+    parser.add_argument("--out", type=Path, metavar="FILE", help=about)
     add_flags(parser, Choice.model_fields)
     given = vars(parser.parse_args(argv))
     run, user, out = given.pop("run"), given.pop("user"), given.pop("out")

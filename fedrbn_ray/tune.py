@@ -14,9 +14,8 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     parser = make_parser("tune", __doc__)
     spaces = ", ".join(builtin_spaces())
     parser.add_argument("--space", required=True, help=f"{spaces}, or a space file (required)")
-    parser.add_argument(
-        "--seeds", type=int, default=1, metavar="N", help="seeds, from --seed up (default: 1)"
-    )
+    about = "seeds, from --seed up (default: 1)"
+    parser.add_argument("--seeds", type=int, default=1, metavar="N", help=about)
     arguments = parse(parser, argv)
     space = load_space(arguments.space)
     request = Request(given_settings(arguments), arguments.config, space, arguments.seeds)

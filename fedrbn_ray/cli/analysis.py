@@ -10,21 +10,11 @@ from fedrbn_ray.utils.files import expanded
 
 
 def run_on_folders(
-    description: str | None,
-    prog: str | None = None,
-    table: str = "",
-    figure: str = "",
-    argv: Sequence[str] | None = None,
+    parser: Parser, argv: Sequence[str] | None = None, table: str = "", figure: str = ""
 ) -> bool:
     """Makes one kind of table or of figure, or else the whole report."""
-    parser = Parser(prog=prog, description=description)
-    parser.add_argument(
-        "folders",
-        type=expanded,
-        nargs="+",
-        metavar="DIR",
-        help="the --out of a run, finished or not; files are written into the first",
-    )
+    about = "the --out of a run, finished or not; files are written into the first"
+    parser.add_argument("folders", type=expanded, nargs="+", metavar="DIR", help=about)
     if table:
         parser.add_argument("--format", choices=["text", "csv", "md", "tex"], default="text")
     arguments = parser.parse_args(argv)
@@ -40,8 +30,8 @@ def run_on_folders(
 
 
 def table_script(kind: str, description: str | None) -> NoReturn:
-    run_and_exit(partial(run_on_folders, description, table=kind))
+    run_and_exit(partial(run_on_folders, Parser(description=description), table=kind))
 
 
 def figure_script(kind: str, description: str | None) -> NoReturn:
-    run_and_exit(partial(run_on_folders, description, figure=kind))
+    run_and_exit(partial(run_on_folders, Parser(description=description), figure=kind))

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Container, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -49,9 +50,8 @@ def make_parser(command: str, description: str | None) -> argparse.ArgumentParse
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings, in YAML or JSON")
     parser.add_argument("--dry-run", action="store_true", help="list the trials and actors only")
-    parser.add_argument(
-        "--resume", action="store_true", help="continue or extend the run in --out, if it has one"
-    )
+    about = "continue or extend the run in --out, if it has one"
+    parser.add_argument("--resume", action="store_true", help=about)
     add_flags(parser, Launch.model_fields | Settings.model_fields, lists=["reuse"])
     return parser
 
@@ -60,20 +60,17 @@ def add_flags(
     parser: argparse.ArgumentParser, fields: Mapping[str, FieldInfo], lists: Container[str] = ()
 ) -> None:
     """One of `lists` may be repeated, which adds to it."""
-    groups: dict[str, Any] = {}
+    group_for = cache(parser.add_argument_group)  # One for each title.
     for name, field in fields.items():
         name = field.alias or name
         assert isinstance(field.json_schema_extra, dict)
-        title = str(field.json_schema_extra["group"])
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        default = field.default
-        groups[title].add_argument(
+        default = "" if field.default is None else f" (default: {field.default})"
+        group_for(str(field.json_schema_extra["group"])).add_argument(
             flag(name),
             action=_Join if name in lists else "store",
             default=argparse.SUPPRESS,
             metavar="X",
-            help=f"{field.description}{'' if default is None else f' (default: {default})'}",
+            help=f"{field.description}{default}",
         )
 
 

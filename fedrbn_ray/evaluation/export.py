@@ -89,9 +89,8 @@ def _single_bn(model: StoredModel, user: int) -> nn.Module:
             if name in state:
                 tensor.copy_(state[name])
     for name, layer in bn_layers(module).items():
-        layer.running_mean, layer.running_var = (
-            state[f"{name}.{model.bn}_{moment}"] for moment in ("mean", "var")
-        )
+        layer.running_mean = state[f"{name}.{model.bn}_mean"]
+        layer.running_var = state[f"{name}.{model.bn}_var"]
     layers = OrderedDict(normalize=_Normalize(), network=module)
     if model.spec.settings.normalize == "none":
         del layers["normalize"]
@@ -108,9 +107,8 @@ def _saved(suffix: str, network: nn.Module, images: Tensor, model: StoredModel, 
             loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
         else:
             any_batch = ({0: torch.export.Dim.DYNAMIC},)
-            torch.export.save(
-                torch.export.export(network, (images,), dynamic_shapes=any_batch), file
-            )
+            program = torch.export.export(network, (images,), dynamic_shapes=any_batch)
+            torch.export.save(program, file)
             loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
         f = model.spec.network()
         f.load(f.place(model.shared | model.local[user]))

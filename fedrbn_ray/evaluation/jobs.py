@@ -21,6 +21,7 @@ Flags = NDArray[np.bool_]
 _FOLDER = f"{EVALUATION_FILES}/images"
 _CURVE = (0.25, 0.5, 1, 2, 4)
 _CHECK_STEPS, _CHECK_QUERIES = 20, 300
+_PLAIN = ("samples", "check", "users", "place", "chance")  # The fields that JSON holds as they are.
 
 
 class Target(NamedTuple):
@@ -56,19 +57,12 @@ class Job:
         return len(self.attacked) == self.users
 
     def save(self, store: Store) -> None:
-        def text(flags: dict[int, Flags]) -> dict[int, str]:
-            return {
-                user: "".join("01"[bit] for bit in flags[user].tolist()) for user in sorted(flags)
-            }
-
         content: dict[str, Any] = {"target": self.target._asdict(), "attack": self.attack._asdict()}
         content |= {name: getattr(self, name) for name in _PLAIN}
-        content |= {"warnings": sorted(self.warnings)}
-        content |= {"clean": text(self.clean), "attacked": text(self.attacked)}
+        content["warnings"] = sorted(self.warnings)
+        for name, flags in {"clean": self.clean, "attacked": self.attacked}.items():
+            content[name] = {k: "".join(np.where(flags[k], "1", "0")) for k in sorted(flags)}
         store.write(f"{_FOLDER}/{self.key}.json", json.dumps(content, indent=1).encode())
-
-
-_PLAIN = ("samples", "check", "users", "place", "chance")
 
 
 def stored_jobs(run: StoredRun) -> dict[str, Job]:
@@ -84,18 +78,11 @@ def stored_jobs(run: StoredRun) -> dict[str, Job]:
 
 
 def _parse(content: dict[str, Any]) -> Job:
-    flags = {
-        name: {int(user): np.array([*bits]) == "1" for user, bits in content[name].items()}
-        for name in ("clean", "attacked")
-    }
-    target, attack = Target(**content["target"]), Attack(**content["attack"])
-    job = Job(target, attack, **{name: content[name] for name in _PLAIN})
-    job.clean, job.attacked, job.warnings = (
-        flags["clean"],
-        flags["attacked"],
-        {*content["warnings"]},
-    )
-    return job
+    fields = {name: content[name] for name in _PLAIN}
+    fields["warnings"] = set(content["warnings"])
+    for name in ("clean", "attacked"):
+        fields[name] = {int(user): np.array([*bits]) == "1" for user, bits in content[name].items()}
+    return Job(Target(**content["target"]), Attack(**content["attack"]), **fields)
 
 
 def checks(target: Target, epsilon: float, images: int, users: int) -> list[Job]:

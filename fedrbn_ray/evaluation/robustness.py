@@ -24,17 +24,11 @@ def within(job: Job, others: Sequence[Job]) -> list[Job]:
     """The attacks that were asked for, stay in the job's ball, and met all of its images."""
     # Under `released` every attack lands far outside its ball, so the balls are not nested.
     fits = operator.le if job.target.threat_model == "pixel" else operator.eq
-    return [
-        other
-        for other in others
-        if other is job
-        or (
-            not other.check
-            and other.attack.norm == job.attack.norm
-            and fits(other.attack.epsilon, job.attack.epsilon)
-            and all(len(other.attacked[k]) >= len(flags) for k, flags in job.attacked.items())
-        )
-    ]
+    asked = [each for each in others if not each.check and each.attack.norm == job.attack.norm]
+    in_ball = [each for each in asked if fits(each.attack.epsilon, job.attack.epsilon)]
+    images = {user: len(flags) for user, flags in job.attacked.items()}
+    met_all = [each for each in in_ball if all(len(each.attacked[k]) >= images[k] for k in images)]
+    return [each for each in others if each is job or each in met_all]
 
 
 def worst_case(job: Job, others: Sequence[Job]) -> dict[int, Flags]:
@@ -57,9 +51,7 @@ def signs_of_masking(jobs: Sequence[Job]) -> Iterator[str]:
             )
     for square in (job for job in jobs if job.attack.name == "square"):
         rivals = [job for job in pgds if job.attack.epsilon == square.attack.epsilon]
-        scores = [
-            (_on_common_images(square, job), _on_common_images(job, square)) for job in rivals
-        ]
+        scores = [(_common_ra(square, job), _common_ra(job, square)) for job in rivals]
         if scores and all(black < white - _MARGIN for black, white in scores):
             black, white = min(scores, key=lambda pair: pair[1] - pair[0])
             yield (
@@ -68,7 +60,7 @@ def signs_of_masking(jobs: Sequence[Job]) -> Iterator[str]:
             )
 
 
-def _on_common_images(job: Job, other: Job) -> float:
-    return accuracy(
-        {k: (flags & job.clean[k])[: len(other.attacked[k])] for k, flags in job.attacked.items()}
-    )
+def _common_ra(job: Job, other: Job) -> float:
+    """The job's RA on the images that both jobs attacked."""
+    survived = {user: flags & job.clean[user] for user, flags in job.attacked.items()}
+    return accuracy({user: flags[: len(other.attacked[user])] for user, flags in survived.items()})

@@ -14,7 +14,6 @@ from fedrbn_ray.runs.weights import read_weights
 from fedrbn_ray.utils import plugins
 from fedrbn_ray.utils.code_digest import DIGEST_LENGTH
 from fedrbn_ray.utils.errors import InputError
-from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.tracebacks import user_code
 
 
@@ -42,11 +41,11 @@ def tested_bn(run: StoredRun, trial: str, asked: str | None) -> str | None:
 def model_reference(run: StoredRun, trial: str, choice: Choice) -> str:
     """The model's name. If it is the user's own, it is loaded."""
     stored = run.settings(trial).model
-    if not is_reference(stored):
+    if not plugins.is_reference(stored):
         return stored
     if choice.model:
         models = {run.trials[name]["settings"]["model"] for name in run.finished(choice.trial)}
-        if len(own := sorted(filter(is_reference, models))) > 1:
+        if len(own := sorted(filter(plugins.is_reference, models))) > 1:
             raise InputError(f"--model cannot stand for both {own[0]} and {own[1]}; add --trial")
         plugins.load(choice.model)
         return choice.model
@@ -59,7 +58,7 @@ def model_reference(run: StoredRun, trial: str, choice: Choice) -> str:
 
 def code_digest(run: StoredRun, trial: str, choice: Choice) -> str | None:
     """Of the user's own model, as it is now."""
-    if not is_reference(reference := model_reference(run, trial, choice)):
+    if not plugins.is_reference(reference := model_reference(run, trial, choice)):
         return None
     stored: str = run.trials[trial].get("code", {}).get(run.settings(trial).model, "")
     # One by an older rule cannot be compared, and the attacks on record go by it.

@@ -6,13 +6,7 @@ from fedrbn_ray.config.wording import attack_text
 from fedrbn_ray.evaluation.jobs import Job
 from fedrbn_ray.evaluation.robustness import accuracy, percent, signs_of_masking, within, worst_case
 from fedrbn_ray.runs.files import Row, csv_bytes
-from fedrbn_ray.runs.layout import (
-    EVALUATION_CHECKS,
-    EVALUATION_USERS,
-    EVALUATIONS,
-    RESULTS,
-    USERS,
-)
+from fedrbn_ray.runs.layout import EVALUATION_CHECKS, EVALUATION_USERS, EVALUATIONS, RESULTS, USERS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.utils.grouping import grouped
 
@@ -64,10 +58,9 @@ class Evaluations:
     def _row(self, job: Job) -> Row:
         sa, warnings = accuracy(job.clean), [*sorted(job.warnings), *self._signs[job.target]]
         result = self._results.get((job.target.trial, job.target.test_bn or ""))
-        if result and job.samples == "all" and abs(sa - float(result["sa"])) > _SA_DRIFT:
-            warnings.append(
-                f"SA was {float(result['sa']):.1f} in the run, so this is another model"
-            )
+        before = float(result["sa"]) if result and job.samples == "all" else sa
+        if abs(sa - before) > _SA_DRIFT:
+            warnings.append(f"SA was {before:.1f} in the run, so this is another model")
         rivals = within(job, self._models[job.target])
         return self._identity(job) | {
             "images": sum(map(len, job.attacked.values())),
@@ -75,9 +68,7 @@ class Evaluations:
             "sa": sa,
             "worst_ra": accuracy(worst_case(job, self._models[job.target])),
             "worst_of": "; ".join(sorted({attack_text(self._identity(each)) for each in rivals})),
-            "warnings": "; ".join(
-                warning.replace("; ", ", ") for warning in dict.fromkeys(warnings)
-            ),
+            "warnings": "; ".join(text.replace("; ", ", ") for text in dict.fromkeys(warnings)),
         }
 
     def _user_rows(self, job: Job) -> list[Row]:

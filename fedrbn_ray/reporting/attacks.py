@@ -43,15 +43,15 @@ def print_attacks(console: Console, rows: Sequence[Row], checks: Sequence[Row]) 
 def epsilon_figure(checks: Sequence[Row]) -> bytes | None:
     if not (curves := _curves(checks)):
         return None
-    figure, (panel,) = panels([SCORES["ra"]], "ε, in grey levels (1/255)")
+    figure, axes = panels({"ra": SCORES["ra"]}, "ε, in grey levels (1/255)")
     for name, curve in list(curves.items())[:_MOST_CURVES]:
         radii = sorted(curve.keys() - {HUGE_EPSILON})
-        panel.plot([255 * r for r in radii], [curve[r] for r in radii], marker="o", label=name)
-    cut = (
-        f"; the first {_MOST_CURVES} of {len(curves)} models" if len(curves) > _MOST_CURVES else ""
-    )
-    panel.set(title=f"RA against ε: L∞ PGD-20 on a sample of the test images{cut}", ylim=(0, 100))
-    legend(figure, panel)
+        axes["ra"].plot([255 * r for r in radii], [curve[r] for r in radii], marker="o", label=name)
+    title = "RA against ε: L∞ PGD-20 on a sample of the test images"
+    if len(curves) > _MOST_CURVES:
+        title += f"; the first {_MOST_CURVES} of {len(curves)} models"
+    axes["ra"].set(title=title, ylim=(0, 100))
+    legend(figure)
     figure.savefig(file := io.BytesIO(), format="png", dpi=130)
     return file.getvalue()
 
@@ -65,6 +65,5 @@ def _curves(checks: Sequence[Row]) -> dict[str, dict[float, float]]:
 
 
 def _label(row: Row) -> str:
-    return str(row["trial"]) + (
-        f" ({row['test_bn']} BN)" if row["test_bn"] not in (None, "adv") else ""
-    )
+    bn = "" if row["test_bn"] in (None, "adv") else f" ({row['test_bn']} BN)"
+    return f"{row['trial']}{bn}"

@@ -3,11 +3,11 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from math import nan
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -38,15 +38,13 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     title: str
     caption: str
     figure: Figure
 
 
-@dataclass(frozen=True)
-class Picture:
+class Picture(NamedTuple):
     title: str
     caption: str
     files: dict[str, bytes]  # By suffix.
@@ -82,17 +80,17 @@ def paint(painter: Painter, study: Sequence[Configuration]) -> list[Picture]:
     return pictures
 
 
-def panels(labels: Sequence[str], x: str) -> tuple[Figure, list[Axes]]:
+def panels(labels: Mapping[str, str], x: str) -> tuple[Figure, dict[str, Axes]]:
+    """Side by side, one for each column that `labels` names."""
     figure = Figure(figsize=(10, 3.9))
-    axes = [figure.add_subplot(1, len(labels), place + 1) for place in range(len(labels))]
-    for panel, label in zip(axes, labels, strict=True):
-        panel.set(xlabel=x, ylabel=label)
-    return figure, axes
+    for place, label in enumerate(labels.values(), 1):
+        figure.add_subplot(1, len(labels), place, xlabel=x, ylabel=label)
+    return figure, dict(zip(labels, figure.axes, strict=True))
 
 
-def legend(figure: Figure, panel: Axes) -> None:
-    """Under the panels, in rows that are added to the figure's height."""
-    handles, labels = panel.get_legend_handles_labels()
+def legend(figure: Figure) -> None:
+    """The first panel's, under all panels, in rows that are added to the figure's height."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
     columns = max(1, min(len(labels), 125 // (max(map(len, labels), default=0) + 8)))
     figure.set_figheight(figure.get_figheight() + 0.2 * (len(labels) / columns - 1))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
@@ -121,15 +119,13 @@ def legible(series: list[list[Configuration]]) -> tuple[list[list[Configuration]
     if len(series) <= _MOST_SERIES:
         return series, ""
     ranked = sorted(series, key=lambda configs: -max(config.validation or 0 for config in configs))
-    return ranked[
-        :_MOST_SERIES
-    ], f" Only the {_MOST_SERIES} of {len(series)} with the best validation scores are drawn."
+    cut = f" Only the {_MOST_SERIES} of {len(series)} with the best validation scores are drawn."
+    return ranked[:_MOST_SERIES], cut
 
 
 def draw_spreads(
     panel: Axes, x: Sequence[float], spreads: Sequence[Spread | None], **style: Any
 ) -> None:
-    nan = float("nan")
     means = [spread.mean if spread else nan for spread in spreads]
     stds = [spread.std or nan if spread else nan for spread in spreads]
     (line,) = panel.plot(x, means, **style)

@@ -69,6 +69,5 @@ def contact_sheet(listing: Listing) -> bytes:
     axes.set_yticks(np.arange(len(names)) * band + step, names, parse_math=False)
     if len(classes) < len(listing.classes):
         axes.set_xlabel(f"the first {len(classes)} of {len(listing.classes)} classes")
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=100, bbox_inches="tight")
+    figure.savefig(png := io.BytesIO(), format="png", dpi=100, bbox_inches="tight")
     return png.getvalue()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import rich.table
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 
 from fedrbn_ray.reporting.results import Spread
 from fedrbn_ray.utils.text import printable, to_cell
@@ -55,9 +55,7 @@ class Table:
 
     @property
     def flat_header(self) -> list[str]:
-        return [
-            f"{g} {name}".strip() for g, name in zip(self.column_groups, self.header, strict=True)
-        ]
+        return [f"{g} {h}".strip() for g, h in zip(self.column_groups, self.header, strict=True)]
 
 
 def print_table(console: Console, table: Table) -> None:
@@ -66,9 +64,8 @@ def print_table(console: Console, table: Table) -> None:
     for place, name in enumerate(table.header):
         group = groups[place] if groups[place - 1 : place] != [groups[place]] else ""
         lines = map(printable, [group, name] if table.groups else [name])
-        shown.add_column(
-            "\n".join(lines), justify="left" if place < table.labels else "right", no_wrap=True
-        )
+        side: JustifyMethod = "left" if place < table.labels else "right"
+        shown.add_column("\n".join(lines), justify=side, no_wrap=True)
     for row in table.texts:
         shown.add_row(*map(printable, row))
     # At its natural width: fitted to a narrow terminal, it would lose digits.
@@ -90,11 +87,9 @@ def to_csv(table: Table) -> str:
             for part in ("std", "seeds"):
                 columns.append([f"{name} {part}", *(getattr(v, part, None) for v in values)])
     columns.append(["table notes", " ".join(table.notes), *[None] * (len(table.rows) - 1)])
+    cells = [[None if value == "-" else to_cell(value) for value in column] for column in columns]
     text = io.StringIO()
-    rows = zip(*columns, strict=True)
-    csv.writer(text, lineterminator="\n").writerows(
-        [None if value == "-" else to_cell(value) for value in row] for row in rows
-    )
+    csv.writer(text, lineterminator="\n").writerows(zip(*cells, strict=True))
     return text.getvalue()
 
 
@@ -113,18 +108,9 @@ def to_markdown(table: Table) -> str:
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
     | {char: f"{{{char}}}" for char in "[]*"}  # After a line's end they would be its options.
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "±": r"$\pm$",
-        "λ": r"$\lambda$",
-        "ε": r"$\epsilon$",
-        "μ": r"$\mu$",
-    }
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"±": r"$\pm$", "λ": r"$\lambda$", "ε": r"$\epsilon$", "μ": r"$\mu$"}
 )
 
 

@@ -38,7 +38,7 @@ def setting_texts(config: Configuration, names: Collection[str]) -> list[str]:
 def variant_names(
     configs: Sequence[Configuration], besides: Collection[str] = ()
 ) -> dict[Configuration, str]:
-    """The method, and whatever else tells the configs apart, other than who is AT."""
+    """The method, and whatever else tells the configurations apart, other than who is AT."""
     names = {"lambda", *varied(configs)} - set(besides)
     return {config: variant_name(config, names) for config in configs}
 
@@ -65,9 +65,8 @@ def at_share(config: Configuration) -> float:
 
 
 def at_place(config: Configuration) -> str:
-    return (
-        "every domain" if config.settings["at_domains"] == "all" else ", ".join(at_domains(config))
-    )
+    everywhere = config.settings["at_domains"] == "all"
+    return "every domain" if everywhere else ", ".join(at_domains(config))
 
 
 def at_text(config: Configuration) -> str:
@@ -89,8 +88,6 @@ def threat_notes(configs: Sequence[Configuration]) -> list[str]:
             "Threat model 'released' clips normalised images to [0, 1], which moves dark pixels by "
             "far more than epsilon. Use it only to compare with the paper's Digits numbers."
         ]
-    return (
-        ["Threat model 'released' equals 'pixel' here, as images are not normalised."]
-        if released
-        else []
-    )
+    if released:
+        return ["Threat model 'released' equals 'pixel' here, as images are not normalised."]
+    return []

@@ -4,24 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedrbn_ray.datasets.benchmarks import DOMAINS
+from fedrbn_ray.reporting import published as paper
 from fedrbn_ray.reporting.formats import Entry, Number, Table, score
-from fedrbn_ray.reporting.labels import (
-    at_share,
-    at_text,
-    method_name,
-    setting_texts,
-    threat_notes,
-)
-from fedrbn_ray.reporting.published import (
-    Row,
-    benchmark_for,
-    column_of,
-    comparison_note,
-    published,
-    row_of,
-)
+from fedrbn_ray.reporting.labels import at_share, at_text, method_name, setting_texts, threat_notes
+from fedrbn_ray.reporting.published import Row, column_of, row_of
 from fedrbn_ray.reporting.results import AT_SETTING, Configuration, varied
 from fedrbn_ray.utils.grouping import grouped
+
+_Labels = Callable[[Row, list[str]], list[str]]
 
 
 def benchmark_table(study: Sequence[Configuration]) -> Table | None:
@@ -32,14 +22,12 @@ def benchmark_table(study: Sequence[Configuration]) -> Table | None:
         lambda_ = [] if row.lambda_ is None else [f"λ={row.lambda_:g}"]
         return [" ".join([method_name(row.method), *lambda_, *extra])]
 
-    return _table("benchmark", "Benchmark", configs, ["method"], labels)
+    return _table("benchmark", configs, ["method"], labels)
 
 
 def ablation_table(study: Sequence[Configuration]) -> Table | None:
     """Table 1, wherever FedRBN was tested with more than its usual BN."""
-    configs = [
-        config for config in study if column_of(config) and config.settings["method"] == "fedrbn"
-    ]
+    configs = [c for c in study if column_of(c) and c.settings["method"] == "fedrbn"]
     if all(config.settings["test_bn"] == "adv" for config in configs):
         return None
 
@@ -47,24 +35,18 @@ def ablation_table(study: Sequence[Configuration]) -> Table | None:
         bn = {"clean": ["clean", "-"], "adv-uniform": ["adv", "uniform"], "adv": ["adv", "cosine"]}
         return [" ".join([f"{row.lambda_:g}", *extra]), *bn[str(row.test_bn)]]
 
-    return _table("ablation", "Ablation", configs, ["λ", "test BN", "weights"], labels)
+    return _table("ablation", configs, ["λ", "test BN", "weights"], labels)
 
 
 def _table(
-    kind: str,
-    title: str,
-    configs: Sequence[Configuration],
-    header: list[str],
-    labels: Callable[[Row, list[str]], list[str]],
+    kind: str, configs: Sequence[Configuration], header: list[str], labels: _Labels
 ) -> Table | None:
     if not any(config.finished for config in configs):
         return None
-    theirs = published(kind, benchmark_for(configs[0]))
+    theirs = paper.published(kind, paper.benchmark_for(configs[0]))
     measures = ["RA", "SA", "T"] if kind == "benchmark" else ["RA", "SA"]
     headings = _headings(configs)
-    columns = [
-        column for column in headings if any(column_of(config) == column for config in configs)
-    ]
+    columns = [column for column in headings if column in map(column_of, configs)]
     seeds = max(len(config.finished) for config in configs)
     order = {row: place for place, row in enumerate(theirs)}
 
@@ -82,10 +64,9 @@ def _table(
             figures = [_theirs(lines[column], m) for column in columns for m in measures]
             rows.append([*labels(row, []), "published", *figures])
 
-    spread = (
-        f", as the mean ± standard deviation over {seeds} seeds" if seeds > 1 else ", of one seed"
-    )
-    notes = [f"RA, SA: test accuracy in percent, attacked and clean{spread}."]
+    over_seeds = f"as the mean ± standard deviation over {seeds} seeds"
+    spread = over_seeds if seeds > 1 else "of one seed"
+    notes = [f"RA, SA: test accuracy in percent, attacked and clean, {spread}."]
     if "T" in measures:
         notes.append("T: 1e12 MACs a round, counted as the paper does.")
     for column in columns:
@@ -94,19 +75,15 @@ def _table(
     run = {(row_of(config), column_of(config)) for config in configs if config.finished}
     if absent := sum((row, column) not in run for row in theirs for column in headings):
         notes.append(f"{absent} of the paper's {3 * len(theirs)} entries have no result of ours.")
-    return Table(
-        title,
-        [*header, "source", *measures * len(columns)],
-        rows,
-        [("", len(header) + 1), *((headings[column], len(measures)) for column in columns)],
-        [*notes, comparison_note(configs), *threat_notes(configs)],
-        labels=len(header) + 1,
-    )
+    notes += [paper.comparison_note(configs), *threat_notes(configs)]
+    groups = [("", len(header) + 1), *((headings[column], len(measures)) for column in columns)]
+    names = [*header, "source", *measures * len(columns)]
+    return Table(kind.capitalize(), names, rows, groups, notes, labels=len(header) + 1)
 
 
 def _headings(configs: Sequence[Configuration]) -> dict[str, str]:
     """Each is true of both rows under it, or says how they differ."""
-    ours, theirs = configs[0].domains[0], DOMAINS[benchmark_for(configs[0])][0]
+    ours, theirs = configs[0].domains[0], DOMAINS[paper.benchmark_for(configs[0])][0]
     shares = sorted({f"{at_share(config):.0%}" for config in configs if column_of(config) == "20%"})
     return {
         "all": "All",

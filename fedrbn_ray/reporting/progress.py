@@ -30,20 +30,16 @@ class Progress(Observer):
         self._console = console
         self._trials = trials
         self._at_once = at_once
-        self._reached = dict(reached)  # Before this command, or in a run that it reuses.
-        self._rounds: dict[str, int] = {}
+        self._rounds = dict(reached)  # At first: before this command, or in a run that it reuses.
         self._ended: set[str] = set()
         self._started = time.monotonic()
-        self._last_report: dict[str, float] = {}
+        self._last_report: dict[str, float] = {}  # Of the trials that have started.
         self._busy_seconds = 0.0
         self._work_done = 0  # By this command: a trial may continue from a checkpoint.
         self._last_line = -float("inf")
         self._interactive = is_interactive(console)
         self._live = Live(
-            console=console,
-            get_renderable=self._render,
-            refresh_per_second=1,
-            transient=True,
+            console=console, get_renderable=self._render, refresh_per_second=1, transient=True
         )
 
     def __enter__(self) -> Self:
@@ -55,9 +51,8 @@ class Progress(Observer):
         self._live.stop()
 
     def on_start(self, trial: Trial) -> None:
-        first = not self._rounds
+        first = not self._last_report
         self._last_report[trial.name] = time.monotonic()
-        self._rounds.setdefault(trial.name, self._reached.get(trial.name, 0))
         if first and not self._interactive:
             self._console.print(self._status())
 
@@ -72,11 +67,10 @@ class Progress(Observer):
             self._console.print(self._status())
 
     def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None:
-        scores = [
-            f"RA {tested.test.ra:.1f}, SA {tested.test.sa:.1f}"
-            + (f" ({bn})" if len(report.tests) > 1 else "")
-            for bn, tested in report.tests.items()
-        ]
+        scores = []
+        for bn, tested in report.tests.items():
+            which = f" ({bn})" if len(report.tests) > 1 else ""
+            scores.append(f"RA {tested.test.ra:.1f}, SA {tested.test.sa:.1f}{which}")
         self._end(trial, "; ".join(scores))
 
     def on_notice(self, trial: Trial, notice: str) -> None:
@@ -96,12 +90,12 @@ class Progress(Observer):
         return _clock(time.monotonic() - self._started)
 
     def _status(self) -> str:
-        if not self._rounds:
+        if not self._last_report:
             return f"[{self._elapsed()}] waiting for the actors"
         rounds = total = 0
         work_left = []
         for trial in self._trials:
-            done = self._rounds.get(trial.name, self._reached.get(trial.name, 0))
+            done = self._rounds.get(trial.name, 0)
             left = 0 if trial.name in self._ended else trial.settings.rounds - done
             rounds, total = rounds + done, total + done + left
             work_left.append(left * trial.macs)
@@ -115,12 +109,10 @@ class Progress(Observer):
 
     def _render(self) -> Group:
         bars = Table.grid(Column(overflow="fold"), "", Column(no_wrap=True), padding=(0, 2))
-        running = [t for t in self._trials if t.name in self._rounds and t.name not in self._ended]
+        started = (trial for trial in self._trials if trial.name in self._last_report)
+        running = [trial for trial in started if trial.name not in self._ended]
         for trial in running[:_TRIALS_SHOWN]:
-            done, rounds = self._rounds[trial.name], trial.settings.rounds
-            bars.add_row(
-                Text(trial.name, overflow="fold", no_wrap=False),
-                ProgressBar(rounds, done, width=24),
-                f"{done}/{rounds}",
-            )
+            done, rounds = self._rounds.get(trial.name, 0), trial.settings.rounds
+            name = Text(trial.name, overflow="fold", no_wrap=False)
+            bars.add_row(name, ProgressBar(rounds, done, width=24), f"{done}/{rounds}")
         return Group(Text(self._status()), bars)

@@ -15,9 +15,6 @@ from fedrbn_ray.reporting.results import AT_SETTING, Configuration
 
 TITLES = {"digits": "Digits", "domainnet": "DomainNet"}
 _PAPER_SEEDS, _PAPER_CLASSES = 3, 10
-_TWENTY_PERCENT = (
-    " Its 20% may have had AT users in three domains only, as its first figure suggests."
-)
 
 
 class Row(NamedTuple):
@@ -29,7 +26,7 @@ class Row(NamedTuple):
 
 
 def benchmark_for(config: Configuration) -> str:
-    """The config's own benchmark, or else the nearer one."""
+    """The configuration's own benchmark, or else the nearer one."""
     digits = tuple(config.classes) == DIGITS
     return benchmark_of(config.domains) or ("digits" if digits else "domainnet")
 
@@ -49,15 +46,13 @@ def row_of(config: Configuration) -> Row:
 def published(table: str, benchmark: str) -> dict[Row, dict[str, Any]]:
     """By row and then by column, in the paper's order."""
     frame = pd.read_csv(Path(__file__).with_name("published.csv"), dtype=str, keep_default_na=False)
+    frame = frame[(frame["table"] == table) & (frame["dataset"] == benchmark)]
     rows: dict[Row, dict[str, Any]] = {}
-    for line in frame[(frame["table"] == table) & (frame["dataset"] == benchmark)].to_dict(
-        "records"
-    ):
+    for line in frame.to_dict("records"):
         dual = line["method"] in ("fedrbn", "fatavg-dbn")
         bn = "adv-uniform" if line["weights"] == "uniform" else line["test_bn"] or "adv"
-        row = Row(
-            line["method"], float(line["lambda"]) if line["lambda"] else None, bn if dual else None
-        )
+        lambda_ = float(line["lambda"]) if line["lambda"] else None
+        row = Row(line["method"], lambda_, bn if dual else None)
         column = line["at_users"] if line["at_users"] in ("all", "20%") else "first"
         rows.setdefault(row, {})[column] = line
     return rows
@@ -66,13 +61,14 @@ def published(table: str, benchmark: str) -> dict[Row, dict[str, Any]]:
 def comparison_note(configs: Sequence[Configuration]) -> str:
     benchmark = benchmark_for(configs[0])
     differences = "; ".join(_differences(configs, benchmark))
+    caveat = " Its 20% may have had AT users in three domains only, as its first figure suggests."
     return (
         f"Published: Hong et al., AAAI 2023, on {TITLES[benchmark]}, where {DOMAINS[benchmark][0]} "
         "is the single AT domain. "
         + (f"The settings differ, ours first: {differences}. " if differences else "")
         + "The paper also chose its round by another validation score, and its code departs from "
         "fedrbn-ray in other ways, which the latter's manual lists."
-        + (_TWENTY_PERCENT if benchmark == "digits" and "20%" in map(column_of, configs) else "")
+        + (caveat if benchmark == "digits" and "20%" in map(column_of, configs) else "")
     )
 
 

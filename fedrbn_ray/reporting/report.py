@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,9 +21,9 @@ from fedrbn_ray.utils.files import write_output
 from fedrbn_ray.utils.text import decoded
 
 FIGURES: dict[str, tuple[str, Painter]] = {
-    "lambda": ("λ", sweep_figures.lambda_figures),
+    "lambda": ("λ", partial(sweep_figures.propagation_figures, axis="lambda")),
     "at_ratio": ("AT share", sweep_figures.at_ratio_figures),
-    "temperature": ("Temperature", sweep_figures.temperature_figures),
+    "temperature": ("Temperature", partial(sweep_figures.propagation_figures, axis="temperature")),
     "at_domain": ("AT domain", sweep_figures.at_domain_figures),
     "cost": ("Cost", sweep_figures.cost_figures),
     "learning": ("Learning curves", trial_figures.learning_figures),
@@ -87,15 +88,12 @@ def _html(
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    runs = [
+        {"name": r.folder.resolve().name, "finished": r.results["trial"].nunique(), **r.manifest}
+        for r in results.runs
+    ]
     return environment.get_template("report.html.jinja").render(
-        runs=[
-            {
-                "name": run.folder.resolve().name,
-                "finished": run.results["trial"].nunique(),
-                **run.manifest,
-            }
-            for run in results.runs
-        ],
+        runs=runs,
         studies=[study_text(study[0]) for study in results.studies],
         remarks=results.remarks,
         tables=tables,
@@ -107,9 +105,6 @@ def _html(
 
 def _common_settings(results: Results) -> dict[str, str]:
     differ = varied(results.configs)
-    return {
-        name: value_text(name, value)
-        for config in results.configs
-        for name, value in config.settings.items()
-        if value is not None and name not in differ
-    }
+    settings = (item for config in results.configs for item in config.settings.items())
+    common = {name: value for name, value in settings if value is not None and name not in differ}
+    return {name: value_text(name, value) for name, value in common.items()}

@@ -45,7 +45,7 @@ class SeedResult:
 
     @property
     def folder(self) -> Path:
-        return self.run.folder / str(self.run.manifest["trials"][self.trial]["folder"])
+        return self.run.folder / str(self.run.trials[self.trial]["folder"])
 
     @cached_property
     def rounds(self) -> pd.DataFrame:
@@ -60,7 +60,7 @@ class SeedResult:
     def evaluations(self) -> list[Any]:
         rows = self.run.evaluations[self.run.evaluations["trial"] == self.trial].to_dict("records")
         rows = [row for row in rows if (row["test_bn"] if self.test_bn else None) == self.test_bn]
-        trained_with = self.run.manifest["trials"][self.trial].get("code", {}).values()
+        trained_with = self.run.trials[self.trial].get("code", {}).values()
         return [row for row in rows if row["code"] in trained_with] or rows
 
 
@@ -104,16 +104,14 @@ class Results:
 
 
 def by_at_setting(configs: Iterable[Configuration]) -> list[list[Configuration]]:
-    """Cells of one study with the same users, whose scores can be set against each other."""
+    """Configurations of one study with the same users, whose scores can be compared."""
     return grouped(configs, lambda config: (*config.values(STUDY + AT_SETTING), config.users))
 
 
 def varied(configs: Sequence[Configuration]) -> list[str]:
-    """The settings that tell these configs apart."""
+    """The settings that tell these configurations apart."""
     names = configs[0].settings if configs else ()
-    return [
-        name for name in names if len({config.settings[name] for config in configs} - {None}) > 1
-    ]
+    return [name for name in names if len({c.settings[name] for c in configs} - {None}) > 1]
 
 
 def gather(folders: Sequence[Path]) -> Results:
@@ -126,7 +124,7 @@ def gather(folders: Sequence[Path]) -> Results:
         pool = min(domain["pool"] for domain in about["domains"].values())
         rows: list[Any] = run.results.fillna({"test_bn": ""}).to_dict("records")
         results = {(row["trial"], row["test_bn"] or None): row for row in rows}
-        for name, trial in run.manifest["trials"].items():
+        for name, trial in run.trials.items():
             for point in trial["points"]:
                 settings = point["settings"] | {"data": data}
                 seed, bn = settings.pop("seed"), point["test_bn"]
@@ -151,11 +149,10 @@ def _data_names(runs: Sequence[StoredRun]) -> list[str]:
     names: dict[str, str] = {}
     for run in runs:
         fingerprint = run.manifest["data"]["fingerprint"]
-        path = next(iter(run.manifest["trials"].values()))["settings"]["data"]
+        path = next(iter(run.trials.values()))["settings"]["data"]
         name = Path(path).name or path
-        names.setdefault(
-            fingerprint, f"{name} ({fingerprint[:8]})" if name in names.values() else name
-        )
+        unique = f"{name} ({fingerprint[:8]})" if name in names.values() else name
+        names.setdefault(fingerprint, unique)
     return [names[run.manifest["data"]["fingerprint"]] for run in runs]
 
 
@@ -164,7 +161,7 @@ def _remarks(runs: Sequence[StoredRun], configs: Sequence[Configuration]) -> lis
     outcomes = (outcome for config in configs for outcome in config.by_seed.values())
     for outcome in {(o.run, o.trial): o for o in outcomes}.values():
         name = f"{outcome.run.folder.name}/{outcome.trial}" if len(runs) > 1 else outcome.trial
-        trial = outcome.run.manifest["trials"][outcome.trial]
+        trial = outcome.run.trials[outcome.trial]
         if outcome.result:
             if pd.notna(outcome.result["notes"]):
                 noted[outcome.result["notes"]].append(name)
@@ -189,9 +186,8 @@ def _mixed(configs: Sequence[Configuration]) -> list[str]:
     """A later release may have corrected a result, and devices round differently."""
     sources, versions = set(), defaultdict(set)
     for outcome in (outcome for config in configs for outcome in config.finished):
-        manifest = outcome.run.manifest
-        trial = manifest["trials"][outcome.trial]
-        packages = trial.get("packages") or manifest["packages"]
+        trial = outcome.run.trials[outcome.trial]
+        packages = trial.get("packages") or outcome.run.manifest["packages"]
         release = packages["fedrbn-ray"]
         if SOURCE in packages:
             versions[f"fedrbn-ray {release}"].add(packages[SOURCE])
@@ -199,13 +195,11 @@ def _mixed(configs: Sequence[Configuration]) -> list[str]:
             sources.add(f"fedrbn-ray {release} on {actor['device']}")
         for name, digest in trial.get("code", {}).items():
             versions[name].add(digest)
-    return (
-        [f"These results come from {' and '.join(sorted(sources))}."] if len(sources) > 1 else []
-    ) + [
-        f"These results come from {len(digests)} versions of the code of {name}."
-        for name, digests in versions.items()
-        if len(digests) > 1
-    ]
+    origins = [" and ".join(sorted(sources))] if len(sources) > 1 else []
+    for name, digests in versions.items():
+        if len(digests) > 1:
+            origins.append(f"{len(digests)} versions of the code of {name}")
+    return [f"These results come from {origin}." for origin in origins]
 
 
 def _repeats(repeats: Sequence[tuple[SeedResult, SeedResult]]) -> list[str]:
@@ -213,7 +207,6 @@ def _repeats(repeats: Sequence[tuple[SeedResult, SeedResult]]) -> list[str]:
         return []
     differ = [a.trial for a, b in repeats if any(a.result[s] != b.result[s] for s in ("ra", "sa"))]
     remark = f"{len(repeats)} result(s) repeat an earlier folder's settings and seed, counted once."
-    return [
-        remark
-        + (f" Their scores differ for {_some(differ)}; the first are used." if differ else "")
-    ]
+    if differ:
+        remark += f" Their scores differ for {_some(differ)}; the first are used."
+    return [remark]

@@ -1,4 +1,4 @@
-"""Tables with a row for every point: its scores, its scores by domain, or what it would cost."""
+"""Tables with a row for every configuration: its scores, those by domain, or its cost."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +15,8 @@ from fedrbn_ray.utils.grouping import grouped
 
 
 def _shown(configs: Sequence[Configuration]) -> list[str]:
-    always = ["method"] + (
-        ["lambda"] if any(config.settings["lambda"] is not None for config in configs) else []
-    )
+    has_lambda = any(config.settings["lambda"] is not None for config in configs)
+    always = ["method", "lambda"] if has_lambda else ["method"]
     return list(dict.fromkeys(always + varied(configs)))
 
 
@@ -61,12 +60,8 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
     if len({config.finished[0] for config in configs}) < len(configs):
         notes.append("Rows whose settings must give the same result were trained once.")
     title = "RA, SA and MACs" + (f" with {min(at_users)}" if len(at_users) == 1 else "")
-    return Table(
-        title,
-        list(rows[0]),
-        [list(row.values()) for row in rows],
-        notes=notes + threat_notes(configs),
-    )
+    body = [list(row.values()) for row in rows]
+    return Table(title, list(rows[0]), body, notes=notes + threat_notes(configs))
 
 
 def _task(config: Configuration) -> tuple[Any, ...]:
@@ -87,9 +82,8 @@ def _best(configs: Sequence[Configuration]) -> list[Configuration]:
 def role_spread(config: Configuration, domain: str, role: str, column: str) -> Spread | None:
     """The mean over a domain's AT or ST users, spread over seeds."""
     users = (outcome.users for outcome in config.finished)
-    return Spread.of(
-        [u[column][(u["domain"] == domain) & (u["role"] == role)].mean() for u in users]
-    )
+    scores = [u[column][(u["domain"] == domain) & (u["role"] == role)].mean() for u in users]
+    return Spread.of(scores)
 
 
 def domain_table(study: Sequence[Configuration]) -> Table | None:
@@ -103,18 +97,15 @@ def domain_table(study: Sequence[Configuration]) -> Table | None:
                 rows.append([*_labels(config, shown), role, *(score(s, seeds) for s in spreads)])
     if not rows:
         return None
-    return Table(
-        "AT users beside ST users, by domain",
-        [*shown, "users", *["RA", "SA"] * len(domains)],
-        rows,
-        [("", len(shown) + 1), *((domain, 2) for domain in domains)],
-        ["Test accuracy in percent. A dash: the domain has no such user.", *threat_notes(study)],
-        labels=len(shown) + 1,
-    )
+    title = "AT users beside ST users, by domain"
+    header = [*shown, "users", *["RA", "SA"] * len(domains)]
+    groups = [("", len(shown) + 1), *((domain, 2) for domain in domains)]
+    notes = ["Test accuracy in percent. A dash: the domain has no such user.", *threat_notes(study)]
+    return Table(title, header, rows, groups, notes, labels=len(shown) + 1)
 
 
 def evaluation_table(study: Sequence[Configuration]) -> Table | None:
-    """What `evaluate` found, with a row for every point and attack."""
+    """What `evaluate` found, with a row for every configuration and attack."""
     shown, seeds = _shown(study), max(len(config.finished) for config in study)
     rows, warnings, numbers = [], [], dict[str, str]()
     for config in study:
@@ -134,33 +125,20 @@ def evaluation_table(study: Sequence[Configuration]) -> Table | None:
         return None
     sets = " ".join(f"{number} {attacks}." for attacks, number in numbers.items())
     key = "Worst RA: images that are right and survive a whole set of attacks, if all seeds met it"
-    return Table(
-        "Other attacks on the models that were trained and tested with",
-        [*shown, "attack", "images a user", "RA", "SA", "worst RA", "of"],
-        rows,
-        notes=[
-            f"Test accuracy in percent. {key}. {sets}",
-            *dict.fromkeys(warnings),
-            *threat_notes(study),
-        ],
-        labels=len(shown) + 1,
-    )
+    notes = [f"Test accuracy in percent. {key}. {sets}", *dict.fromkeys(warnings)]
+    title = "Other attacks on the models that were trained and tested with"
+    header = [*shown, "attack", "images a user", "RA", "SA", "worst RA", "of"]
+    return Table(title, header, rows, notes=notes + threat_notes(study), labels=len(shown) + 1)
 
 
 def trial_table(trials: Sequence[Trial]) -> Table:
     """What a dry run would train."""
     header = ["trial", "users", "AT users", "rounds", "padded images", "MACs", "paper MACs"]
-    rows = [
-        [
-            trial.name,
-            *(
-                f"{n:,}"
-                for n in (trial.users, trial.at_users, trial.settings.rounds, trial.padded_images)
-            ),
-            *map(macs_text, (trial.macs, trial.paper_macs)),
-        ]
-        for trial in trials
-    ]
+    rows = []
+    for trial in trials:
+        counts = trial.users, trial.at_users, trial.settings.rounds, trial.padded_images
+        macs = map(macs_text, (trial.macs, trial.paper_macs))
+        rows.append([trial.name, *(f"{count:,}" for count in counts), *macs])
     notes = [
         "Images and MACs are per round; padded images count every batch as full.",
         f"Training takes at most {macs_text(sum(trial.work for trial in trials))} MACs in all. "

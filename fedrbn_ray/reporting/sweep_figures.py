@@ -1,94 +1,69 @@
 """Figures of test scores against a swept setting, or against cost."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, LogLocator, NullLocator
 
-from fedrbn_ray.reporting.charts import (
-    MARKERS,
-    SCORES,
-    Chart,
-    colours,
-    domain_ticks,
-    draw_spreads,
-    legend,
-    legible,
-    panels,
-    seeds_text,
-)
+from fedrbn_ray.reporting import charts
+from fedrbn_ray.reporting.charts import MARKERS, SCORES, Chart, draw_spreads
 from fedrbn_ray.reporting.labels import at_domains, at_place, at_share, at_text, variant_names
 from fedrbn_ray.reporting.results import Configuration, by_at_setting
 from fedrbn_ray.utils.grouping import grouped
+
+_AXES = {"lambda": "λ", "temperature": "the temperature T", "at_ratio": "the AT share"}
 
 
 def _finished(study: Sequence[Configuration]) -> list[Configuration]:
     return [config for config in study if config.finished]
 
 
-def lambda_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
+def propagation_figures(study: Sequence[Configuration], axis: str) -> Iterator[Chart]:
+    """Against λ or the temperature, wherever there are both AT and ST users."""
     for configs in by_at_setting(_finished(study)):
         if 0 < configs[0].at_users < configs[0].users:
-            yield from _against(study, configs, "lambda", "λ", at_text(configs[0]))
-
-
-def temperature_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
-    for configs in by_at_setting(_finished(study)):
-        if 0 < configs[0].at_users < configs[0].users:
-            yield from _against(
-                study, configs, "temperature", "the temperature T", at_text(configs[0])
-            )
+            yield from _against(study, configs, axis, at_text(configs[0]))
 
 
 def at_ratio_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
     for configs in grouped(_finished(study), lambda config: config.settings["at_domains"]):
-        where = f"AT users in {at_place(configs[0])}"
-        yield from _against(study, configs, "at_ratio", "the AT share", where, at_share)
+        yield from _against(study, configs, "at_ratio", f"AT users in {at_place(configs[0])}")
 
 
 def _against(
-    study: Sequence[Configuration],
-    configs: Sequence[Configuration],
-    axis: str,
-    label: str,
-    where: str,
-    x: Callable[[Configuration], float] | None = None,
+    study: Sequence[Configuration], configs: Sequence[Configuration], axis: str, where: str
 ) -> Iterator[Chart]:
     """A curve for each variant that varies `axis`, and a level for each that does not read it."""
-    place_of = x or (lambda config: config.settings[axis])
+    x_of = at_share if axis == "at_ratio" else lambda config: config.settings[axis]
     names = variant_names(configs, besides=[axis])
     series = grouped(configs, names.get)
     curves = [s for s in series if s[0].settings[axis] is not None]
     if all(len(points) == 1 for points in curves):
         return
-    series, cut = legible(curves + [s for s in series if s[0].settings[axis] is None])
-    colour = colours(study, series)
-    figure, axes = panels(list(SCORES.values()), label.removeprefix("the "))
-    for panel, column in zip(axes, SCORES, strict=True):
+    series, cut = charts.legible(curves + [s for s in series if s[0].settings[axis] is None])
+    colour = charts.colours(study, series)
+    figure, axes = charts.panels(SCORES, _AXES[axis].removeprefix("the "))
+    for column, panel in axes.items():
         for place, points in enumerate(series):
             style = {"color": colour[place], "label": names[points[0]]}
             if points in curves:
-                points = sorted(points, key=place_of)
+                points = sorted(points, key=x_of)
                 spreads = [config.spread(column) for config in points]
                 marker = MARKERS[place % len(MARKERS)]
-                draw_spreads(panel, [*map(place_of, points)], spreads, marker=marker, **style)
+                draw_spreads(panel, [*map(x_of, points)], spreads, marker=marker, **style)
             elif level := points[0].spread(column):
                 panel.axhline(level.mean, linestyle="--", linewidth=1.2, **style)
                 if level.std:
                     band = level.mean - level.std, level.mean + level.std
                     panel.axhspan(*band, color=colour[place], alpha=0.12, linewidth=0)
-        _ticks(panel, {place_of(config) for s in curves for config in s}, log=axis == "temperature")
-    legend(figure, axes[0])
-    levels = (
-        " A dashed line is a method that does not read this setting."
-        if len(series) > len(curves)
-        else ""
-    )
-    rounded = (
-        " The share is the real one, after rounding to whole users." if axis == "at_ratio" else ""
-    )
-    caption = seeds_text([config for s in series for config in s]) + levels + rounded + cut
-    yield Chart(f"RA and SA against {label}: {where}", caption, figure)
+        _ticks(panel, {x_of(config) for s in curves for config in s}, log=axis == "temperature")
+    charts.legend(figure)
+    caption = charts.seeds_text([config for s in series for config in s])
+    if len(series) > len(curves):
+        caption += " A dashed line is a method that does not read this setting."
+    if axis == "at_ratio":
+        caption += " The share is the real one, after rounding to whole users."
+    yield Chart(f"RA and SA against {_AXES[axis]}: {where}", caption + cut, figure)
 
 
 def _ticks(panel: Axes, values: set[float], log: bool) -> None:
@@ -101,39 +76,27 @@ def _ticks(panel: Axes, values: set[float], log: bool) -> None:
 
 
 def at_domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
-    single = [
-        config for config in _finished(study) if config.at_users and len(at_domains(config)) == 1
-    ]
+    single = [c for c in _finished(study) if c.at_users and len(at_domains(c)) == 1]
     for configs in grouped(single, lambda config: (config.at_users, config.users)):
-        domains = [
-            d for d in configs[0].domains if any(at_domains(config) == [d] for config in configs)
-        ]
+        domains = [domain for domain in configs[0].domains if [domain] in map(at_domains, configs)]
         if len(domains) < 2:
             continue
         names = variant_names(configs)
-        series, cut = legible(grouped(configs, names.get))
-        colour = colours(study, series)
-        figure, axes = panels(list(SCORES.values()), "the one domain that has AT users")
-        for panel, column in zip(axes, SCORES, strict=True):
+        series, cut = charts.legible(grouped(configs, names.get))
+        colour = charts.colours(study, series)
+        figure, axes = charts.panels(SCORES, "the one domain that has AT users")
+        for column, panel in axes.items():
             for place, points in enumerate(series):
                 aside = 0.7 * ((place + 0.5) / len(series) - 0.5)
-                draw_spreads(
-                    panel,
-                    [domains.index(at_domains(config)[0]) + aside for config in points],
-                    [config.spread(column) for config in points],
-                    linestyle="none",
-                    marker=MARKERS[place % len(MARKERS)],
-                    color=colour[place],
-                    label=names[points[0]],
-                )
-            domain_ticks(panel, domains)
-        legend(figure, axes[0])
+                x = [domains.index(at_domains(config)[0]) + aside for config in points]
+                spreads = [config.spread(column) for config in points]
+                style = {"marker": MARKERS[place % len(MARKERS)], "color": colour[place]}
+                draw_spreads(panel, x, spreads, linestyle="none", label=names[points[0]], **style)
+            charts.domain_ticks(panel, domains)
+        charts.legend(figure)
         who = f"{configs[0].at_users} of {configs[0].users} users AT"
-        yield Chart(
-            f"RA and SA by AT domain: {who}",
-            f"Scores are over all users. {seeds_text(configs)}{cut}",
-            figure,
-        )
+        caption = f"Scores are over all users. {charts.seeds_text(configs)}{cut}"
+        yield Chart(f"RA and SA by AT domain: {who}", caption, figure)
 
 
 def cost_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
@@ -141,27 +104,22 @@ def cost_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
     if len(configs) < 2:
         return
     names = variant_names(configs)
-    series, cut = legible(grouped(configs, names.get))
-    colour = colours(study, series)
+    series, cut = charts.legible(grouped(configs, names.get))
+    colour = charts.colours(study, series)
     settings = list(dict.fromkeys(map(at_text, configs)))
     marked = 1 < len(settings) <= len(MARKERS)
-    figure, (panel,) = panels([SCORES["ra"]], "MACs a round")
+    figure, axes = charts.panels({"ra": SCORES["ra"]}, "MACs a round")
+    panel = axes["ra"]
     for place, points in enumerate(series):
         panel.plot([], [], "o", color=colour[place], label=names[points[0]])
+        # Hollow and ever larger, since methods often share their cost and their RA.
+        size = 4 + 8 * place / len(series)
+        ring = {"fillstyle": "none", "markersize": size, "markeredgewidth": 1.5}
         for config in points:
             if macs := config.spread("macs"):
                 marker = MARKERS[settings.index(at_text(config))] if marked else "o"
-                draw_spreads(
-                    panel,
-                    [macs.mean],
-                    [config.spread("ra")],
-                    marker=marker,
-                    color=colour[place],
-                    # Hollow and ever larger, since methods often share their cost and their RA.
-                    fillstyle="none",
-                    markersize=4 + 8 * place / len(series),
-                    markeredgewidth=1.5,
-                )
+                ra = config.spread("ra")
+                draw_spreads(panel, [macs.mean], [ra], marker=marker, color=colour[place], **ring)
     for marker, setting in zip(MARKERS, settings if marked else (), strict=False):
         panel.plot([], [], marker, color="0.3", fillstyle="none", label=setting)
     low, high = panel.dataLim.intervalx
@@ -170,7 +128,7 @@ def cost_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
         panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set_minor_locator(NullLocator())
     panel.xaxis.set_major_formatter(EngFormatter())
-    legend(figure, panel)
+    charts.legend(figure)
     who = f": {settings[0]}" if len(settings) == 1 else ""
-    caption = f"Training MACs. Marker sizes only keep points apart. {seeds_text(configs)}{cut}"
-    yield Chart(f"RA against MACs{who}", caption, figure)
+    caption = f"Training MACs. Marker sizes only keep points apart. {charts.seeds_text(configs)}"
+    yield Chart(f"RA against MACs{who}", caption + cut, figure)

@@ -101,7 +101,7 @@ def report_of(*folders):
 def test_every_space_trains_and_has_its_figure(digits, tmp_path, space, kind):
     folder = trained(tmp_path / "run", space, data=str(digits), **SMALL)
     results = gather([folder])
-    assert all(len(cell.finished[0].users) == cell.users == 10 for cell in results.configs)
+    assert all(len(config.finished[0].users) == config.users == 10 for config in results.configs)
     assert results.runs[0].rounds.groupby("trial")["clean_loss"].last().nunique() > 2
     assert charts(folder, kind)
 
