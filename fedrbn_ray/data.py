@@ -9,8 +9,6 @@ from fedrbn_ray.cli.flags import Parser
 from fedrbn_ray.config.catalogue import ARCHIVES
 from fedrbn_ray.utils.files import expanded
 
-__all__: list[str] = []
-
 
 def _parser() -> Parser:
     parser = Parser(prog="fedrbn data", description=__doc__)

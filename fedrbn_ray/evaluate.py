@@ -8,8 +8,6 @@ from fedrbn_ray.config.evaluation import Evaluation
 from fedrbn_ray.config.layers import FLAGS
 from fedrbn_ray.config.schema import Launch
 
-__all__: list[str] = []
-
 
 def _run(argv: Sequence[str] | None = None) -> bool:
     parser = Parser(prog="fedrbn evaluate", usage="%(prog)s RUN [flags]", description=__doc__)

@@ -9,8 +9,6 @@ from fedrbn_ray.config.evaluation import Choice
 from fedrbn_ray.config.layers import FLAGS, Layer, validate
 from fedrbn_ray.utils.files import expanded
 
-__all__: list[str] = []
-
 
 def _run(argv: Sequence[str] | None = None) -> bool:
     usage = "%(prog)s RUN --user N [flags]"

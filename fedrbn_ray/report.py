@@ -6,8 +6,6 @@ from fedrbn_ray.cli.analysis import run_on_folders
 from fedrbn_ray.cli.exit_status import run_and_exit
 from fedrbn_ray.cli.flags import Parser
 
-__all__: list[str] = []
-
 
 def _run(argv: Sequence[str] | None = None) -> bool:
     return run_on_folders(Parser(prog="fedrbn report", description=__doc__), argv)

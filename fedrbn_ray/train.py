@@ -6,8 +6,6 @@ from fedrbn_ray.cli.exit_status import run_and_exit
 from fedrbn_ray.cli.flags import given_settings, make_parser, parse
 from fedrbn_ray.config.request import Request
 
-__all__: list[str] = []
-
 
 def _run(argv: Sequence[str] | None = None) -> bool:
     arguments = parse(make_parser("train", __doc__), argv)

@@ -7,8 +7,6 @@ from fedrbn_ray.cli.flags import given_settings, make_parser, parse
 from fedrbn_ray.config.request import Request
 from fedrbn_ray.config.spaces import builtin_spaces, load_space
 
-__all__: list[str] = []
-
 
 def _run(argv: Sequence[str] | None = None) -> bool:
     parser = make_parser("tune", __doc__)

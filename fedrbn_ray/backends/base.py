@@ -1,13 +1,14 @@
-"""What an experiment asks of a back end."""
+"""What an experiment asks of a back end, and the choice of one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from rich.console import Console
 
 from fedrbn_ray.backends.sizing import Node, Sizing
+from fedrbn_ray.config.schema import Launch, Settings
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.messages import Clients
 from fedrbn_ray.runs.records import Observer, Trial
@@ -37,3 +38,14 @@ class Backend(ABC):
     @abstractmethod
     def clients(self, sizing: Sizing, model: str) -> AbstractContextManager[Clients]:
         """For attacks on this model."""
+
+
+def open_backend(launch: Launch, stack: ExitStack, judged: Sequence[Settings] = ()) -> Backend:
+    """ASHA stops trials if there are `judged` settings, which are the space's extremes."""
+    if launch.backend == "local":
+        from fedrbn_ray.backends.local import LocalBackend
+
+        return LocalBackend(launch, asha=bool(judged))
+    from fedrbn_ray.backends.ray.backend import RayBackend  # The local one never imports Ray.
+
+    return RayBackend(launch, stack, judged)

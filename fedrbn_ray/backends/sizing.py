@@ -1,5 +1,6 @@
-"""How many client actors a trial gets, and how many trials run at once."""
+"""How many actors a trial gets, how many trials run at once, and who gets which users."""
 
+import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ import joblib
 import psutil
 import torch
 
-from fedrbn_ray.backends.balance import longest
 from fedrbn_ray.config.schema import Launch
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.errors import InputError
@@ -126,3 +126,31 @@ def _fastest(slots: int, trials: Sequence[Trial]) -> int:
     best = min(durations.values())
     near_best = [actors for actors in ways if durations[actors] <= _WORTHWHILE * best]
     return min(near_best, key=lambda actors: (-actors * min(slots // actors, len(trials)), actors))
+
+
+def chunks(costs: Sequence[float], actors: int) -> list[list[int]]:
+    """Indices into `costs`, in the chunks that free actors take in turn.
+
+    The most expensive come first, in ever smaller chunks. So calls are few, and the
+    actors finish together even if some are slower than others.
+    """
+    order = sorted(range(len(costs)), key=lambda index: -costs[index])
+    if actors == 1:
+        return [order]
+    assigned: list[list[int]] = []
+    left, room = sum(costs), -1.0
+    for index in order:
+        if costs[index] > room:
+            assigned.append([])
+            room = left / (2 * actors)
+        assigned[-1].append(index)
+        left, room = left - costs[index], room - costs[index]
+    return assigned
+
+
+def longest(costs: Sequence[float], actors: int) -> float:
+    """The load of the busiest actor, if each takes the most expensive that is left."""
+    loads = [0.0] * actors
+    for cost in sorted(costs, reverse=True):
+        heapq.heapreplace(loads, loads[0] + cost)
+    return max(loads)

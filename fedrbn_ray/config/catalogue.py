@@ -1,7 +1,14 @@
-"""What can be named, known without importing torch: methods, models, and data by its URL."""
+"""What can be named, known without importing torch: methods, models and the paper's data."""
+
+from collections.abc import Collection
 
 from fedrbn_ray.utils.source import PACKAGE
 
+# "The first three domains" must mean the ones that it means in the paper.
+DOMAINS = {
+    "digits": ("MNIST", "SVHN", "USPS", "SynthDigits", "MNIST_M"),
+    "domainnet": ("real", "clipart", "infograph", "painting", "quickdraw", "sketch"),
+}
 _NO_METHODS = ("base", "divergence", "registry", "views")
 METHODS = [
     file.stem.replace("_", "-")
@@ -30,3 +37,14 @@ ARCHIVES = {
         *(f"{_DOMAINNET}/{name}.zip" for name in ("infograph", "quickdraw", "real", "sketch")),
     ],
 }
+
+
+def benchmark_of(domains: Collection[str]) -> str | None:
+    """The benchmark that all of these domains belong to."""
+    return next((name for name, known in DOMAINS.items() if set(domains) <= set(known)), None)
+
+
+def in_order(domains: Collection[str]) -> list[str]:
+    """The paper's order for its own domains, and by name for any others."""
+    benchmark = benchmark_of(domains)
+    return sorted(domains, key=DOMAINS[benchmark].index) if benchmark else sorted(domains)

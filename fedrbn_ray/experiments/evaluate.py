@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedrbn_ray.backends.base import Backend
-from fedrbn_ray.backends.choice import open_backend
+from fedrbn_ray.backends.base import Backend, open_backend
 from fedrbn_ray.backends.failures import explain
 from fedrbn_ray.config.evaluation import Evaluation
 from fedrbn_ray.config.layers import Layer, validate

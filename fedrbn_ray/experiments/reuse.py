@@ -14,7 +14,7 @@ from fedrbn_ray.experiments.planning import Planner
 from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
 from fedrbn_ray.runs.layout import ROUNDS
-from fedrbn_ray.runs.provenance import domain_sizes
+from fedrbn_ray.runs.manifest import domain_sizes
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.runs.writer import RunWriter

@@ -20,8 +20,7 @@ from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.reporting.tables import TABLES, print_tables
 from fedrbn_ray.runs.layout import LOG, MANIFEST, REPORT, REPORT_FILES
 from fedrbn_ray.runs.lock import sole_writer
-from fedrbn_ray.runs.manifest import parse_manifest
-from fedrbn_ray.runs.provenance import provenance
+from fedrbn_ray.runs.manifest import parse_manifest, provenance
 from fedrbn_ray.runs.records import Observer, Trial
 from fedrbn_ray.runs.store import Folder, Store, open_store
 from fedrbn_ray.runs.writer import RunWriter, check_usable
@@ -58,7 +57,7 @@ def run_experiment(
         listing.check_first(pool_images)
 
     # Only now, so that the mistakes above are reported without the wait for torch.
-    from fedrbn_ray.backends.choice import open_backend
+    from fedrbn_ray.backends.base import open_backend
     from fedrbn_ray.experiments.sweep import Sweep
     from fedrbn_ray.utils.process_state import as_in_a_new_process
 

@@ -15,7 +15,6 @@ from fedrbn_ray.federated.batches import Batches
 from fedrbn_ray.federated.exact_sum import PartialSum
 from fedrbn_ray.federated.local_epochs import local_epochs
 from fedrbn_ray.federated.messages import (
-    AttackResult,
     AttackTask,
     Broadcast,
     EvalTask,
@@ -23,7 +22,7 @@ from fedrbn_ray.federated.messages import (
     Update,
     UserUpdate,
 )
-from fedrbn_ray.federated.reports import Score
+from fedrbn_ray.federated.reports import AttackResult, Score
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.arrays import to_arrays
 from fedrbn_ray.models.network import Network

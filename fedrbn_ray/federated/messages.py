@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from fedrbn_ray.config.evaluation import Attack
 from fedrbn_ray.datasets.users import Rows, User
-from fedrbn_ray.federated.reports import Score
+from fedrbn_ray.federated.reports import AttackResult, Score
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.views import UserInfo
 from fedrbn_ray.models.arrays import Arrays
@@ -57,16 +57,6 @@ class AttackTask:
     local: Arrays
     bn: Statistics
     attack: Attack
-
-
-class AttackResult(NamedTuple):
-    """For each image of a task: whether it is classified right, clean and after every restart."""
-
-    job: str
-    user: int
-    clean: list[bool]
-    attacked: list[bool]
-    warnings: set[str]
 
 
 class UserUpdate(NamedTuple):

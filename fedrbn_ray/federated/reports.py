@@ -1,4 +1,4 @@
-"""What a trial tells of itself. Plain data, so that its readers need no torch."""
+"""What a trial or an attack tells of itself. Plain data, so that its readers need no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -43,6 +43,16 @@ class RoundReport:
         val = Score(float(row["val_ra"]), float(row["val_sa"])) if row["val_ra"] else None
         train_seconds, epoch_seconds = float(row["train_seconds"]), float(row["epoch_seconds"])
         return cls(int(row["round"]), train_seconds, losses, val, epoch_seconds)
+
+
+class AttackResult(NamedTuple):
+    """For each image of a task: whether it is classified right, clean and after every restart."""
+
+    job: str
+    user: int
+    clean: list[bool]
+    attacked: list[bool]
+    warnings: set[str]
 
 
 class UserReport(NamedTuple):

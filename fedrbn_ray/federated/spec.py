@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.config.schema import Settings
-from fedrbn_ray.federated.augment import flip_and_rotate
+from fedrbn_ray.federated.batches import flip_and_rotate
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.registry import make_method
 from fedrbn_ray.models.network import Network

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedrbn_ray.datasets.benchmarks import DOMAINS
+from fedrbn_ray.config.catalogue import DOMAINS
 from fedrbn_ray.reporting import published as paper
 from fedrbn_ray.reporting.formats import Entry, Number, Table, score
 from fedrbn_ray.reporting.labels import at_share, at_text, method_name, setting_texts, threat_notes

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from fedrbn_ray.config.catalogue import DOMAINS, benchmark_of
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.datasets.benchmarks import DOMAINS, benchmark_of
 from fedrbn_ray.datasets.listing import DIGITS
 from fedrbn_ray.reporting.results import AT_SETTING, Configuration
 

@@ -6,20 +6,12 @@ from collections.abc import Hashable, Sequence
 import ray
 import torch
 
-from fedrbn_ray.backends.devices import device_name, use_device
-from fedrbn_ray.backends.ray.allocator import keep_freed_memory
+from fedrbn_ray.backends.devices import device_name, keep_freed_memory, use_device
 from fedrbn_ray.backends.ray.faults import explained
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.client import Accumulator, Client
-from fedrbn_ray.federated.messages import (
-    AttackResult,
-    AttackTask,
-    Broadcast,
-    EvalTask,
-    TrainTask,
-    Update,
-)
-from fedrbn_ray.federated.reports import Score
+from fedrbn_ray.federated.messages import AttackTask, Broadcast, EvalTask, TrainTask, Update
+from fedrbn_ray.federated.reports import AttackResult, Score
 from fedrbn_ray.runs.records import Placement
 from fedrbn_ray.utils.plugins import OwnCode
 

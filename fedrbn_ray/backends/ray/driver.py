@@ -8,7 +8,7 @@ import ray
 import torch
 from ray import tune
 
-from fedrbn_ray.backends.ray.allocator import keep_freed_memory
+from fedrbn_ray.backends.devices import keep_freed_memory
 from fedrbn_ray.backends.ray.faults import explain_remote, is_loss
 from fedrbn_ray.backends.ray.pool import ActorPool, StoredDataset
 from fedrbn_ray.backends.sizing import Sizing

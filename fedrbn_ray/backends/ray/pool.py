@@ -11,21 +11,13 @@ import ray
 from ray.exceptions import GetTimeoutError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from fedrbn_ray.backends.balance import chunks
 from fedrbn_ray.backends.failures import TrialError
 from fedrbn_ray.backends.ray.actors import ClientActor
 from fedrbn_ray.backends.ray.faults import explain_remote, is_loss
-from fedrbn_ray.backends.sizing import Sizing
+from fedrbn_ray.backends.sizing import Sizing, chunks
 from fedrbn_ray.datasets.dataset import Dataset
-from fedrbn_ray.federated.messages import (
-    AttackResult,
-    AttackTask,
-    Broadcast,
-    EvalTask,
-    TrainTask,
-    Update,
-)
-from fedrbn_ray.federated.reports import Score
+from fedrbn_ray.federated.messages import AttackTask, Broadcast, EvalTask, TrainTask, Update
+from fedrbn_ray.federated.reports import AttackResult, Score
 from fedrbn_ray.runs.records import Placement
 from fedrbn_ray.utils.plugins import OwnCode
 

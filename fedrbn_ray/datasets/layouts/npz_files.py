@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrbn_ray.datasets.benchmarks import in_order
+from fedrbn_ray.config.catalogue import in_order
 from fedrbn_ray.datasets.dataset import Split
 from fedrbn_ray.datasets.layouts.arrays import checked_images, checked_labels
 from fedrbn_ray.datasets.listing import Listing, check_not_a_split, make_listing, visible

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrbn_ray.datasets.benchmarks import in_order
+from fedrbn_ray.config.catalogue import in_order
 from fedrbn_ray.datasets.dataset import DomainImages, Split
 from fedrbn_ray.datasets.layouts.array_pickle import load_arrays
 from fedrbn_ray.datasets.listing import Listing, make_listing, visible

@@ -14,7 +14,7 @@ from PIL import Image
 from processes import command, run, succeed
 from support import load_dataset
 
-from fedrbn_ray.datasets.benchmarks import DOMAINS
+from fedrbn_ray.config.catalogue import DOMAINS
 from fedrbn_ray.datasets.fetch.download import download
 from fedrbn_ray.datasets.fetch.install import fetch
 from fedrbn_ray.datasets.fetch.unpack import unpack

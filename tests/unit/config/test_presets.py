@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import make_users
-from fedrbn_ray.federated.augment import flip_and_rotate
+from fedrbn_ray.federated.batches import flip_and_rotate
 from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.cost import forward_macs
 from fedrbn_ray.federated.federation import Federation

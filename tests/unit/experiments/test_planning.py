@@ -3,8 +3,7 @@
 import pytest
 from support import flat, load_dataset, make_trials, run_rounds
 
-from fedrbn_ray.backends.balance import chunks, longest
-from fedrbn_ray.backends.sizing import Node, Sizing, size_trials
+from fedrbn_ray.backends.sizing import Node, Sizing, chunks, longest, size_trials
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.schema import Launch
 from fedrbn_ray.config.spaces import builtin_spaces, load_space

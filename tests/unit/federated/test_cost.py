@@ -16,9 +16,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedrbn_ray.attacks.pgd import PGD
+from fedrbn_ray.config.catalogue import DOMAINS
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.spaces import load_space
-from fedrbn_ray.datasets.benchmarks import DOMAINS
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.algorithm import backward
