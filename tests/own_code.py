@@ -251,3 +251,20 @@ class Stops(Method):
         if step.round == 3:
             breakpoint()
         return super().st_loss(step)
+
+
+class _MisspeltBase(Method):
+    def server_updates(self, server, aggregated): ...
+
+
+class InheritsMisspelt(_MisspeltBase):
+    pass
+
+
+class NeverPropagates(Method):
+    def bn_similarity(self, server, sources, targets): ...
+
+
+class ReadsRatio(Method):
+    def st_loss(self, step):
+        return super().st_loss(step) * self.settings.at_ratio

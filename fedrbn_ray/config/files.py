@@ -105,4 +105,5 @@ def check_keys(mapping: dict[str, Any], known: Collection[str], path: object) ->
         if key == "seeds":
             raise InputError(f"{path}: seeds is no setting; give tune the flag --seeds")
         if key not in known and not key.startswith(OWN):
-            raise InputError(f"{path}: {unknown('setting', key, known)}")
+            own = f"; a method's own is {OWN}{key}, or in method_settings"
+            raise InputError(f"{path}: {unknown('setting', key, known)}{own}")

@@ -36,7 +36,9 @@ class _Normalize(nn.Module):
 def _model_of(run: StoredRun, user: int, choice: Choice) -> tuple[str, StoredModel]:
     trial, *others = run.finished(choice.trial)
     if others:
-        raise InputError(f"name one trial with --trial: {listed([trial, *others])}")
+        raise InputError(
+            f"name one trial with --trial, or trial= in Python: {listed([trial, *others])}"
+        )
     if user not in range(users := run.trials[trial]["users"]):
         raise InputError(f"--user is {user}, but the users are 0 to {users - 1}")
     return trial, load_model(run, trial, choice, threat_model="pixel")

@@ -15,6 +15,7 @@ from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
 from fedrbn_ray.utils.errors import TooLargeError
+from fedrbn_ray.utils.plugins import is_reference, plugin
 from fedrbn_ray.utils.tracebacks import user_code
 
 
@@ -86,7 +87,9 @@ class Planner:
         if not at_users:
             effective["at_domains"] = None
 
-        merged = set(MAKES_USERS) - set(method.reads)
+        # Own code may read the very value of one that only makes the users.
+        named = plugin(settings.method).names if is_reference(settings.method) else ()
+        merged = set(MAKES_USERS).difference(method.reads, named)
         key = (_digest(users), *(value for name, value in effective.items() if name not in merged))
         return _Identity(key, method, users, point, effective)
 

@@ -87,6 +87,8 @@ class Sweep:
         console, waves = backend.console, self._waves(folder)
         if done := sum(map(folder.is_finished, self.trials)):
             console.print(f"Resuming: {done} of {len(self.trials)} trials are done")
+        for trial in filter(folder.has_other_code, self.trials):
+            console.print(f"Note: {trial.name} finished before its code changed, and is not redone")
         if folder.superseded:
             console.print(f"Extending: the tables so far are kept in {folder.superseded}/")
         if not (first := next(waves, None)):

@@ -6,15 +6,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
-
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.config.values import limit
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.methods.base import Passes
-from fedrbn_ray.models.network import Network
 
 ROLES = ("st", "at")
 
@@ -25,16 +20,6 @@ class RoundCost(NamedTuple):
     by_user: tuple[int, ...]  # `macs` of each user in a typical round.
     padded_images: int  # What `paper_macs` is charged for.
     image_costs: tuple[int, int]  # `macs` of one image, for an ST user and an AT user.
-
-
-def forward_macs(f: Network, image_size: int) -> int:
-    """F: the MACs of one image's convolutions and matrix products."""
-    image = torch.zeros(1, 3, image_size, image_size, dtype=f.dtype, device=f.device)
-    # Attention's fused kernels, which it takes when no gradient is asked for, go uncounted.
-    image.requires_grad_()
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        f.plain("clean")(image)  # A fast path may multiply less, or unseen by the counter.
-    return int(counter.get_total_flops()) // 2
 
 
 def round_cost(

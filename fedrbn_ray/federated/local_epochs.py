@@ -39,8 +39,9 @@ def local_epochs(
     descend = descent(f, settings, round_)
     seed_globals(settings.seed, "network", user.id, round_)  # For dropout, say.
     method, order = spec.method, stream(settings.seed, "order", user.id, round_)
-    if is_reference(settings.method):  # It may differentiate by the weights in any way.
-        f.form_gradients()
+    if is_reference(settings.method):
+        f.form_gradients()  # It may differentiate by the weights in any way.
+        received = {name: t.clone() for name, t in received.items()}  # The next user starts there.
     sizes, augment = batch_sizes(images, settings.batch_size), spec.augmentation(user.id, round_)
 
     def epoch(indices: Rows, augment: Callable[[Tensor], Tensor] | None = None) -> Iterator[Step]:

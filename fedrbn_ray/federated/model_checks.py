@@ -1,11 +1,12 @@
-"""Trying a model on made-up images before Ray starts, which finds its faults and its cost."""
+"""Trying a model on made-up images before a run, which finds its faults and its cost."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-from fedrbn_ray.federated.cost import forward_macs
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.utils.errors import InputError
@@ -17,6 +18,16 @@ class ModelFacts(NamedTuple):
     forward_macs: int
     weight_bytes: int
     has_bn: bool
+
+
+def forward_macs(f: Network, image_size: int) -> int:
+    """F: the MACs of one image's convolutions and matrix products."""
+    image = torch.zeros(1, 3, image_size, image_size, dtype=f.dtype, device=f.device)
+    # Attention's fused kernels, which it takes when no gradient is asked for, go uncounted.
+    image.requires_grad_()
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        f.plain("clean")(image)  # A fast path may multiply less, or unseen by the counter.
+    return int(counter.get_total_flops()) // 2
 
 
 def made_up_images(spec: TrialSpec, f: Network, count: int) -> Tensor:

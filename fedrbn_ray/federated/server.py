@@ -45,8 +45,8 @@ class Server:
         self._alphas: list[Tensor] = []
         seed_globals(spec.settings.seed, "aggregation", self._round)
         # A new instance, since no checkpoint would hold what the last one remembered.
-        self._method = spec.method
-        warms_up, has_sources = "warmup_rounds" in self._method.reads, previous.sources(users)
+        self.method = spec.method
+        warms_up, has_sources = "warmup_rounds" in self.method.reads, previous.sources(users)
         warm = self._round > (spec.settings.warmup_rounds if warms_up else 0)
         self._calibrate = warm and bool(has_sources)
         # A warm-up lasts until the method could calibrate, if it ever can.
@@ -54,7 +54,7 @@ class Server:
 
     def select_users(self, state: State) -> list[UserInfo]:
         server = self.view(state)
-        chosen = self._method.select_users(server)
+        chosen = self.method.select_users(server)
         chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
         ids = [user.id if isinstance(user, UserInfo) else -1 for user in chosen]
         if not (ids and len(set(ids)) == len(ids) and set(ids) <= {u.id for u in self.users}):
@@ -65,7 +65,7 @@ class Server:
         return sorted(chosen, key=lambda user: user.id)
 
     def aggregation_weights(self, users: Sequence[UserInfo]) -> list[float]:
-        weights = [float(weight) for weight in self._method.aggregation_weights(users)]
+        weights = [float(weight) for weight in self.method.aggregation_weights(users)]
         if len(weights) != len(users) or not (0 < sum(weights) < math.inf and min(weights) >= 0):
             raise InputError(
                 f"aggregation_weights must give each of the {len(users)} users a finite weight of "
@@ -75,7 +75,7 @@ class Server:
         return [weight / total for weight in weights]
 
     def broadcast(self, state: State) -> Broadcast:
-        tensors = self._method.broadcast_extras(self.view(state))
+        tensors = self.method.broadcast_extras(self.view(state))
         extras = to_arrays(tensors, "the result of broadcast_extras")
         return Broadcast(self._spec, state.shared, self._round, extras)
 
@@ -84,7 +84,7 @@ class Server:
         tasks = []
         for user, weight in zip(users, weights, strict=True):
             own = by_id[user.id], user, state.local[user.id], state.kept.get(user.id, {})
-            extras = to_arrays(self._method.user_extras(server, user), "the result of user_extras")
+            extras = to_arrays(self.method.user_extras(server, user), "the result of user_extras")
             cost = user.images * self._costs[user.at]
             tasks.append(TrainTask(*own, weight, self._calibrate, cost, extras))
         return tasks
@@ -111,27 +111,27 @@ class Server:
         self, state: State, users: list[UserInfo], weights: list[float], updates: list[Update]
     ) -> Arrays:
         mean = weighted_mean(state.shared, (update.partial_sum for update in updates))
-        if not overrides(self._method, "aggregate"):
+        if not overrides(self.method, "aggregate"):
             return mean
         results, server = _by_user(updates).values(), self.view(state)
         extras = [to_tensors(each.extras) for each in results]
-        models = [to_tensors(each.model) for each in results] if self._method.needs_models else None
+        models = [to_tensors(each.model) for each in results] if self.method.needs_models else None
         users = [server.users[user.id] for user in users]  # With this round's losses.
         shown = Updates(users, weights, to_tensors(mean), extras, models)
-        return _checked("aggregate", self._method.aggregate(server, shown), state.shared)
+        return _checked("aggregate", self.method.aggregate(server, shown), state.shared)
 
     def update(self, state: State, aggregated: Arrays) -> Arrays:
-        if not overrides(self._method, "server_update"):
+        if not overrides(self.method, "server_update"):
             return aggregated
-        shared = self._method.server_update(self.view(state), to_tensors(aggregated))
+        shared = self.method.server_update(self.view(state), to_tensors(aggregated))
         return _checked("server_update", shared, state.shared)
 
     def propagate(self, state: State, sources: list[int], targets: list[int]) -> dict[int, Arrays]:
-        show_mixing_settings(self._method, self._spec.settings)
-        if overrides(self._method, "propagate"):
-            hook = self._method.propagate
-        elif isinstance(self._method, Propagation):  # It has a `propagate` of another meaning.
-            hook = partial(Propagation.propagate, self._method)
+        show_mixing_settings(self.method, self._spec.settings)
+        if overrides(self.method, "propagate"):
+            hook = self.method.propagate
+        elif isinstance(self.method, Propagation):  # It has a `propagate` of another meaning.
+            hook = partial(Propagation.propagate, self.method)
         else:
             return state.local
         server = self.view(state)
@@ -183,4 +183,6 @@ def _checked(hook: str, tensors: object, before: Arrays, whole: bool = True) -> 
         arrays[name] = array.astype(before[name].dtype, copy=False)
         if not np.isfinite(arrays[name]).all():
             raise DivergedError(f"{hook} returned a {name} that is not finite")
+        if name.endswith((".clean_var", ".adv_var")) and (array < 0).any():
+            raise InputError(f"{hook} made {name} negative; step on server.parameter_names alone")
     return before | arrays

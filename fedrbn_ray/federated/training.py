@@ -5,9 +5,9 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
-from fedrbn_ray.federated.cost import ROLES, counted_macs, forward_macs
+from fedrbn_ray.federated.cost import ROLES, counted_macs
 from fedrbn_ray.federated.federation import Federation
-from fedrbn_ray.federated.model_checks import model_notes
+from fedrbn_ray.federated.model_checks import forward_macs, model_notes
 from fedrbn_ray.federated.reports import FinalReport, RoundReport, Score, Tested, UserReport
 from fedrbn_ray.federated.state import State
 from fedrbn_ray.methods.registry import ignored_settings, overrides
@@ -66,8 +66,10 @@ class Training:
         """Tests the chosen round with each BN. None is that of a method without dual BN."""
         state = self.chosen
         tests = {bn: self._test(state, bn or "adv") for bn in test_bns}
-        alpha = self._federation.alpha(state)
-        return FinalReport(state.round, tests, alpha, self._notes(state), self._counted_macs())
+        alpha, notes, macs = self._federation.alpha(state), self._notes(state), self._counted_macs()
+        if is_reference(self._settings.method) and not macs:
+            notes.append("too few rounds followed the warm-up, so its MACs are only an estimate")
+        return FinalReport(state.round, tests, alpha, notes, macs)
 
     def _counted_macs(self) -> tuple[int, int] | None:
         """A built-in method's passes never vary, so the plan has its cost."""
@@ -106,6 +108,8 @@ class Training:
             notes.append(f"{blank} users' adversarial BN was never trained or received")
         if method.local_bn and (untrained := len(federation.users) - len(state.trained)):
             notes.append(f"{untrained} users had not trained, and were tested with untrained BN")
+        for name in sorted(federation.stray):
+            notes.append(f"tensors in self.{name} are no lasting state; keep them in server.kept")
         for role in ROLES if own else ():
             if self.last.work[f"{role}.images"] and not self.last.work[f"{role}.backward"]:
                 notes.append(f"after the warm-up, no {role.upper()} user's logits got a gradient")

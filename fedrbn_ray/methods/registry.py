@@ -3,12 +3,15 @@
 import importlib
 import inspect
 import typing
+from collections import ChainMap
 from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeGuard, cast
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fedrbn_ray.config.catalogue import METHODS, PAPER_METHODS
 from fedrbn_ray.config.schema import OWN, Settings
@@ -77,13 +80,21 @@ def overrides(method: Method, hook: str) -> bool:
     return True
 
 
+def held_tensors(method: Method) -> dict[tuple[str, int], Tensor]:
+    """Those in the attributes of the instance or its classes, by attribute and identity."""
+    attributes = ChainMap(vars(method), *(dict(vars(kind)) for kind in type(method).__mro__))
+    leaves = ((name, leaf) for name, value in attributes.items() for leaf in tree_leaves(value))
+    return {(name, id(leaf)): leaf for name, leaf in leaves if isinstance(leaf, Tensor)}
+
+
 def check_spelling(name: str) -> None:
     """A misspelt hook overrides nothing, and its parent's results would pass for the method's."""
     kind = method_class(name)
     used = {*_HOOKS, *plugins.plugin(name).names}
     settings = {each for base in kind.__mro__ for each in inspect.get_annotations(base)}
-    # A base class may well hold helpers for other subclasses.
-    for each in (each for each in vars(kind) if not each.startswith("_") and each not in used):
+    # A base class may well hold helpers for other subclasses, so only near misses count there.
+    inherited = [each for each in dir(kind) if get_close_matches(each, _HOOKS, cutoff=0.92)]
+    for each in (each for each in [*vars(kind), *inherited] if each[0] != "_" and each not in used):
         problem = unknown("hook", each, _HOOKS)
         if each not in settings or get_close_matches(each.lower(), _SWITCHES_AND_LOSSES):
             raise InputError(f"{problem}. Nothing uses {each}; to keep it, call it _{each}")
@@ -129,7 +140,7 @@ def with_own_settings(points: Sequence[Settings], undrawn: Sequence[str] = ()) -
                 raise InputError(f"for {methods}: {unknown('setting', key, known)}")
             raise InputError(
                 f"{key} is given, but {methods} has no settings of its own "
-                "(they need an annotation, as in `beta: float = 6`)"
+                "(they need an annotation, and a number, a bool or text, as in `beta: float = 6`)"
             )
         its = by_method[settings.method].items()
         own = {key: _checked(key, each, settings.own.get(key, each.default)) for key, each in its}
@@ -153,6 +164,8 @@ def make_method(settings: Settings) -> Method:
         raise InputError(f"{settings.method}: reads has an {unknown('setting', name, _NAMES)}")
     if method.propagates and not (method.local_bn and method.dual_bn):
         raise InputError(f"{settings.method} propagates, which needs local_bn and dual_bn")
+    if "bn_similarity" in vars(kind) and not (method.propagates or settings.own):
+        raise InputError(f"{settings.method}: only a subclass of FedRBN calls bn_similarity")
     if method.propagates and not isinstance(method, Propagation):
         method.__class__ = type(kind.__name__, (kind, Propagation), {})
     return method

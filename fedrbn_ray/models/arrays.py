@@ -25,5 +25,7 @@ def to_arrays(tensors: object, what: str) -> Arrays:
         raise InputError(f"{what} must be a dict of tensors, not {type(tensors).__name__}{hint}")
     for name, value in tensors.items():
         if not (isinstance(name, str) and isinstance(value, Tensor)):
-            raise InputError(f"{what} holds tensors by name, and {name!r} is not one")
+            raise InputError(
+                f"{what} holds tensors by name, and {name!r} is not one; use torch.tensor"
+            )
     return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}

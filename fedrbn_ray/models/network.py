@@ -178,6 +178,10 @@ class Network:
         """Replaces all of the state, so that nothing passes from one user to the next."""
         self._gradient.reset()
         self.passes.clear()
+        for parameter in self._trainable:  # A hook may have frozen or hooked it.
+            parameter.requires_grad = True
+            for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
+                (hooks or {}).clear()
         for name, tensor in self.tensors().items():
             tensor.copy_(state[name])
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from fedrbn_ray.config.schema import OWN
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.source import SOURCE
@@ -141,7 +142,11 @@ def gather(folders: Sequence[Path]) -> Results:
     names = dict.fromkeys(name for config in in_order for name in config.settings)
     for config in in_order:  # Methods have settings of their own.
         config.settings = names | config.settings
-    return Results(runs, in_order, _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order))
+    return Results(
+        runs,
+        in_order,
+        _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order) + _without_effect(in_order),
+    )
 
 
 def _data_names(runs: Sequence[StoredRun]) -> list[str]:
@@ -210,3 +215,21 @@ def _repeats(repeats: Sequence[tuple[SeedResult, SeedResult]]) -> list[str]:
     if differ:
         remark += f" Their scores differ for {_some(differ)}; the first are used."
     return [remark]
+
+
+def _without_effect(configs: Sequence[Configuration]) -> list[str]:
+    """A hook that never runs, or state that is lost, shows as a setting that changes nothing."""
+
+    def numbers(config: Configuration) -> Hashable:
+        others = [value for name, value in config.settings.items() if not name.startswith(OWN)]
+        rounds = [
+            each.rounds.filter(regex="_loss$").to_csv(index=False) for each in config.finished
+        ]
+        return *others, *rounds, config.spread("ra"), config.spread("sa")
+
+    own = (config for config in configs if config.finished and ":" in config.settings["method"])
+    return [
+        f"{_some(varied(same))} made no difference to {_some([c.finished[0].trial for c in same])}."
+        for same in grouped(own, numbers)
+        if len(same) > 1
+    ]

@@ -116,6 +116,11 @@ class RunWriter(Observer):
         """Or stopped early, which leaves no work either."""
         return self._trials[trial.name]["status"] in _DONE
 
+    def has_other_code(self, trial: Trial) -> bool:
+        """Whether the user's code has changed since it finished. 0.4's digests were shorter."""
+        stored = self._trials[trial.name].get("code", {}).items()
+        return any(len(old) == len(self._code[k]) and old != self._code[k] for k, old in stored)
+
     @property
     def finished(self) -> bool:
         return all(trial["status"] in _DONE for trial in self._trials.values())

@@ -6,6 +6,8 @@ on every node of a cluster, and an edit during a sweep does not reach its later 
 
 import importlib
 import inspect
+import io
+import marshal
 import os
 import pickle
 import sys
@@ -14,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -51,6 +53,13 @@ class OwnCode(NamedTuple):
         if self.plugins and self.directory.is_dir():
             os.chdir(self.directory)
             sys.path += [entry for entry in self.path if entry not in sys.path]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: object) -> Any:
+        if isinstance(thing, CodeType):  # cloudpickle would drop its file, which a traceback needs.
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
 
 
 _loaded: dict[str, Any] = {}
@@ -156,7 +165,8 @@ def _register(reference: str, thing: Any) -> None:
     with _by_value(_users_modules().values()):
         try:
             with user_code(f"cannot send {reference} to the actors"):
-                pickled = cloudpickle.dumps(thing)
+                _Pickler(file := io.BytesIO()).dump(thing)
+                pickled = file.getvalue()
         except InputError as error:
             pickled = error
         home = inspect.getmodule(thing)  # It is read even if it is installed.

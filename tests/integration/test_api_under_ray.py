@@ -36,6 +36,7 @@ print("EXPORTED", api.export("out", 1).name)
 """
 
 
+@pytest.mark.slow
 def test_a_method_and_a_model_that_are_in_no_file(tmp_path):
     output = succeed([sys.executable, "-c", NOTEBOOK], tmp_path).stdout
     assert (
@@ -145,6 +146,7 @@ with start_local(Node(2, 0)):  # As the user's own ray.init(), but on loopback.
 """
 
 
+@pytest.mark.slow
 def test_calls_in_turn_in_the_users_own_tuner_and_on_their_ray(digits, tmp_path):
     output = succeed([sys.executable, "-c", TUNER, digits, ROOT / "examples"], tmp_path).stdout
     assert "TRIAL 0.1 3" in output and "TRIAL 0.01 3" in output

@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import pytest
 from folders import trained
 from processes import Running, command, succeed, wait_until
 
 from fedrbn_ray import api
 
 
+@pytest.mark.slow
 def test_actors_give_the_same_results_and_go_on_after_a_kill(tmp_path):
     flags = {"data": "builtin", "rounds": 3, "warmup_rounds": 1, "users_per_domain": 2}
     flags |= {"max_train": 200, "max_val": 20, "max_test": 120, "attack_steps": 3}

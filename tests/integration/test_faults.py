@@ -20,6 +20,7 @@ def notices(out):
     return [text for trial in manifest(out)["trials"].values() for text in trial.get("notices", [])]
 
 
+@pytest.mark.slow
 def test_every_kind_of_death_with_2_5_6_and_1_actors(digits, tmp_path):
     out = tmp_path / "out"
     flags = ["--data", digits, *SIX_USERS, "--rounds", 120, "--eval-every", 9, "--out", out]
@@ -59,6 +60,7 @@ def test_every_kind_of_death_with_2_5_6_and_1_actors(digits, tmp_path):
     check_against_one_process(out)
 
 
+@pytest.mark.slow
 def test_clients_that_keep_dying_fail_the_trial_and_are_never_averaged_around(digits, tmp_path):
     out = tmp_path / "out"
     # One round is so long that none can end between two kills.
@@ -71,6 +73,7 @@ def test_clients_that_keep_dying_fail_the_trial_and_are_never_averaged_around(di
     assert "--batch-size" in output and table(out, "rounds").empty
 
 
+@pytest.mark.slow
 def test_a_table_that_cannot_be_written_stops_the_run_with_one_line(digits, tmp_path):
     out = tmp_path / "out"
     flags = ["--data", digits, *SIX_USERS, "--rounds", 9999, "--actors", 1, "--out", out]

@@ -74,6 +74,7 @@ def test_the_sweep_prints_plain_lines_and_its_table_and_logs_the_rest(sweep):
     assert "RA and SA against λ" in (out / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_photos_and_the_papers_other_settings_give_the_algorithms_own_numbers(photos, tmp_path):
     (tmp_path / "space.yaml").write_text(
         "method: [fedrbn, fatprox, fedrob]\ntest_bn: [clean, adv-uniform, adv]\nimage_size: 16\n"
@@ -98,6 +99,7 @@ with start_local(Node(cpus=2, gpus=2)) as address:
 """
 
 
+@pytest.mark.slow
 def test_eight_actors_share_two_gpus_four_to_a_device(digits, tmp_path):
     # Device numbers that no machine has keep the GPUs logical where there are real ones.
     env = {"CUDA_VISIBLE_DEVICES": "98,99", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -119,6 +121,7 @@ def test_eight_actors_share_two_gpus_four_to_a_device(digits, tmp_path):
     check_against_one_process(out)
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_is_reported_and_the_others_finish(digits, tmp_path):
     (tmp_path / "space.yaml").write_text("lr: [1e30, 0.1]")
     flags = ["--space", "space.yaml", "--data", "digits", "--out", "out", *TINY]

@@ -57,6 +57,8 @@ def test_image_folders_that_number_their_classes_differently_are_refused(photos)
         ({"data": {"a": (IMAGES / 127.5 - 1, LABELS)}}, "leave any normalisation out"),
         ({"data": {"a": (IMAGES, LABELS[1:])}}, "20 images, but labels of shape"),
         ({"data": dict.fromkeys(["train", "test"], (IMAGES, LABELS))}, "looks like a test split"),
+        ({"data": dict.fromkeys([1, "1"], (IMAGES, LABELS))}, "have the same name"),
+        ({"server_lr": 1}, "in method_settings"),
         ({"data": "nowhere"}, "does not exist"),
     ],
 )
@@ -112,3 +114,11 @@ def test_the_manual_lists_all_that_is_public():
     hooks = {name for name in dir(api.FedRBN) if not name.startswith("_")}
     extending = (ROOT / "docs/extending.md").read_text()
     assert [name for name in hooks if f"`{name}" not in extending] == []
+
+
+def test_resuming_after_an_edit_says_that_a_finished_trial_is_not_redone(digits, tmp_path, capsys):
+    for scale, changed in [(1, False), (1, False), (20, True)]:
+        source = f"from fedrbn_ray.api import Method\nclass Mine(Method):\n    _scale = {scale}"
+        (file := tmp_path / "edited.py").write_text(source)
+        api.train(digits, method=f"{file}:Mine", out=tmp_path / "out", resume=True, **TOY)
+        assert ("finished before its code changed" in capsys.readouterr().out) == changed

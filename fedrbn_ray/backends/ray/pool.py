@@ -72,8 +72,8 @@ class ActorPool:
             yield from results
 
     def close(self) -> None:
-        for member in self._members:
-            ray.kill(member.actor)
+        while self._members:  # A handle that outlived this could be cut off as it is deleted.
+            ray.kill(self._members.pop().actor)
 
     def _chunks(self, tasks: Sequence[TrainTask | EvalTask]) -> list[list[int]]:
         return chunks([task.cost for task in tasks], len(self._members))

@@ -30,6 +30,8 @@ def store_given(domains: Mapping[str, Any], image_size: int) -> Path:
         )
     numbers: dict[str, int] = {}
     sources = {str(name): _domain(name, domains[name], image_size, numbers) for name in domains}
+    if len(sources) < len(domains):
+        raise InputError(f"two of the domains {list(domains)} have the same name")
     arrays = as_arrays(sources)
     digest = hashlib.sha256()
     for key, array in arrays.items():

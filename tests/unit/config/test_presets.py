@@ -13,8 +13,8 @@ from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.federated.batches import flip_and_rotate
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.cost import forward_macs
 from fedrbn_ray.federated.federation import Federation
+from fedrbn_ray.federated.model_checks import forward_macs
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.alexnet import _AdaptiveAveragePool
 from fedrbn_ray.utils.errors import InputError

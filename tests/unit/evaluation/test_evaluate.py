@@ -243,6 +243,7 @@ def test_with_a_random_start_ra_is_within_a_point_of_foolboxs(exported, record_p
     assert ours < clean - 5 and abs(ours - theirs) <= 1
 
 
+@pytest.mark.slow
 def test_autoattack_leaves_no_more_than_pgd(digits, tmp_path):
     flags = {"data": str(digits), "users_per_domain": 1, "image_size": 16, "epsilon": 0.13}
     run = trained(tmp_path / "run", "attack_steps: 2", rounds=8, batch_size=8, **flags)

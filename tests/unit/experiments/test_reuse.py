@@ -163,6 +163,7 @@ def test_a_trial_that_another_release_only_tests_says_so(copy, digits_template):
     assert first.startswith("it trained with fedrbn-ray 0.2.0,") and others == ["", ""]
 
 
+@pytest.mark.slow
 def test_a_changed_checkout_reuses_nothing_and_remarks_on_a_resume(copy, digits_template, tmp_path):
     package = shutil.copytree(ROOT / "fedrbn_ray", tmp_path / "checkout/fedrbn_ray")
     checkout = {"cwd": package.parent, "PYTHONPATH": str(package.parent)}

@@ -22,7 +22,8 @@ from fedrbn_ray.config.spaces import load_space
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.algorithm import backward
-from fedrbn_ray.federated.cost import forward_macs, round_cost
+from fedrbn_ray.federated.cost import round_cost
+from fedrbn_ray.federated.model_checks import forward_macs
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.reporting.published import published
 

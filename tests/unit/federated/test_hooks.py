@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 from fedrbn_ray.api import FedRBN, Method
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.cost import forward_macs, round_cost
+from fedrbn_ray.federated.cost import round_cost
+from fedrbn_ray.federated.model_checks import forward_macs
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Training
 from fedrbn_ray.methods.registry import method_class
@@ -162,6 +163,8 @@ def test_classes_from_before_the_servers_hooks_mean_what_they_meant(using):
         ("aggregate", lambda s, u: u.mean | {"x": torch.ones(1)}, "none of the shared tensors"),
         ("server_update", lambda s, a: a | {"fc2.bias": torch.ones(1)}, r"shape \(1,\), not"),
         ("server_update", lambda s, a: a | {"fc2.bias": a["fc2.bias"] / 0}, "is not finite"),
+        ("server_update", lambda s, a: a | {"fc2.bias": None}, "use torch.tensor"),
+        ("propagate", lambda *_: {1: {"bn1.adv_var": -torch.ones(4)}}, "adv_var negative"),
         ("propagate", lambda *_: {9: {}}, "from users' ids"),
         ("propagate", lambda s, *_: {1: s.shared}, "none of the local tensors"),
         ("bn_similarity", lambda *_: torch.ones(2), "a row for each target"),
@@ -223,3 +226,39 @@ def test_a_method_that_chooses_users_is_charged_for_those(using):
 
     final = run_whole(federation := using(OnlyOne, rounds=2))
     assert final.counted_macs[0] == 12 * 3 * forward_macs(federation.spec.network(), 8)
+
+
+class OneEach(Client):
+    def train(self, broadcast, tasks):
+        return [Client(self._dataset).train(broadcast, [task])[0] for task in tasks]
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda user: user.f.parameters["conv1.weight"].requires_grad_(False),
+        lambda user: user.f.parameters["fc2.bias"].register_hook(lambda gradient: gradient / 2),
+        lambda user: user.received["conv1.weight"].zero_(),
+    ],
+)
+def test_nothing_that_a_hook_does_reaches_the_next_user(using, meddle):
+    class Meddles(Method):
+        def start_user_round(self, user_round):
+            if user_round.user.at:
+                meddle(user_round)
+
+    states = (run_rounds(using(Meddles, clients=kind), 2) for kind in (Client, OneEach))
+    assert same(*map(flat, states))
+
+
+def test_state_outside_kept_and_an_estimated_cost_are_noted(using):
+    class Forgets(FedRBN):
+        _shared, _constant = {}, torch.ones(1)
+
+        def server_update(self, server, aggregated):
+            self._velocity = self._shared["last"] = dict(aggregated)
+            return aggregated
+
+    *_, shared, velocity, estimate = run_whole(using(Forgets, rounds=1)).notes
+    assert shared.startswith("tensors in self._shared ") and "self._velocity" in velocity
+    assert "only an estimate" in estimate and not any("_constant" in note for note in _)

@@ -104,6 +104,8 @@ def test_own_settings_are_typed_swept_and_ignored_for_other_methods(tmp_path):
         ({"method": "own_code:ForgetsAdv"}, "never updates BN_a"),
         ({"method": "own_code:Misspelt"}, "did you mean 'at_loss'"),
         ({"method": "own_code:MisspeltSwitch"}, "did you mean 'local_bn'"),
+        ({"method": "own_code:InheritsMisspelt"}, "did you mean 'server_update'"),
+        ({"method": "own_code:NeverPropagates"}, "only a subclass of FedRBN"),
         ({"method": "own_code:Unreduced"}, "st_loss must return a tensor of one number"),
         ({"method": "own_code:Resets", "method.beta": 3}, "overwrites the setting beta"),
         ({"method": "own_code:Leaks"}, "attack adds to the weights' gradient"),
@@ -308,3 +310,18 @@ def test_resnet18_trains_under_fedrbn_on_office_caltech(tmp_path):
     succeed(command("train", *flags, "--out", tmp_path))
     assert table(tmp_path, "rounds")["calibration_loss"].notna().tolist() == [False, True]
     assert manifest(tmp_path)["trials"]["fedrbn_seed=0"]["status"] == "finished"
+
+
+@pytest.mark.parametrize(("method", "trials"), [("Plain", 1), ("ReadsRatio", 2)])
+def test_shares_that_make_the_same_users_are_merged_unless_the_method_reads_them(method, trials):
+    assert (
+        len(plan(*({"method": f"own_code:{method}", "at_ratio": r} for r in (0.15, 0.2)))) == trials
+    )
+
+
+def test_a_setting_without_effect_is_remarked_on(digits, tmp_path):
+    space = "method: own_code:Tunable\ngrids: [{method.count: [1, 2]}, {method.beta: 1}]"
+    flags = {"data": str(digits), "rounds": 1, "image_size": 8, "users_per_domain": 2}
+    remarks = gather([trained(tmp_path / "run", space, **flags)]).remarks
+    names = "Tunable_beta=2_count=1_seed=0, Tunable_beta=2_count=2_seed=0"
+    assert remarks == [f"method.count made no difference to {names}."]
