@@ -12,6 +12,8 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from fedrbn_ray import api
 
 TOY: dict[str, Any] = {"backend": "local", "rounds": 2, "users_per_domain": 2}
@@ -32,15 +34,21 @@ def _python(*arguments: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.startup", description=__doc__)
     parser.add_argument("--turns", type=int, default=5, help="default: 5")
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in TOY.items()]
+    parser.add_argument("--domains", type=int, help="of 40 random images (default: built-in data)")
+    arguments = parser.parse_args()
     turns = []
     with tempfile.TemporaryDirectory() as folder:
+        for domain in range(arguments.domains or 0):
+            images = np.random.default_rng(domain).random((40, 28, 28))
+            np.savez(f"{folder}/{domain}.npz", images=images, labels=np.arange(40) % 2)
+        toy: dict[str, Any] = TOY | {"data": folder if arguments.domains else "builtin"}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in toy.items()]
         # The first turn fills the caches, and has this process's first call.
-        for turn in range(1 + parser.parse_args().turns):
+        for turn in range(1 + arguments.turns):
             imports = _seconds(partial(_python, "-c", "import torch, torchvision, pandas"))
             out = f"--out={folder}/command{turn}"
             command = _seconds(partial(_python, "-m", "fedrbn_ray.train", *flags, out))
-            call = _seconds(partial(api.train, out=f"{folder}/call{turn}", **TOY))
+            call = _seconds(partial(api.train, out=f"{folder}/call{turn}", **toy))
             turns.append((imports, command, command / imports, call))
     names = ["imports, s", "the command, s", "the command over the imports", "a later call, s"]
     for name, values in zip(names, zip(*turns[1:], strict=True), strict=True):

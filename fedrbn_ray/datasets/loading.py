@@ -90,5 +90,6 @@ def load_images(listing: Listing, image_size: int) -> Dataset:
         check_memory(math.prod(shape), what, "lower image_size")
         images = np.empty(shape, np.uint8)
         for row, image in enumerate(listing.images):
-            images[row] = resize(image, image_size).transpose(2, 0, 1)
+            sized = image if image.shape[:2] == shape[2:] else resize(image, image_size)
+            images[row] = sized.transpose(2, 0, 1) if sized.ndim == 3 else sized
     return Dataset(images, listing.labels, listing.domains, len(listing.classes))

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
+from fedrbn_ray.config.catalogue import MODELS
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.utils.errors import InputError
@@ -22,12 +22,23 @@ class ModelFacts(NamedTuple):
 
 def forward_macs(f: Network, image_size: int) -> int:
     """F: the MACs of one image's convolutions and matrix products."""
+    from torch.utils.flop_counter import FlopCounterMode  # Late, since it takes seconds.
+
     image = torch.zeros(1, 3, image_size, image_size, dtype=f.dtype, device=f.device)
     # Attention's fused kernels, which it takes when no gradient is asked for, go uncounted.
     image.requires_grad_()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         f.plain("clean")(image)  # A fast path may multiply less, or unseen by the counter.
     return int(counter.get_total_flops()) // 2
+
+
+def _layer_macs(f: Network, image_size: int) -> int:
+    """The same at once, for a shipped model, which multiplies in nothing but these layers."""
+    macs: list[int] = []
+    for layer in (each for each in f.module.modules() if isinstance(each, nn.Conv2d | nn.Linear)):
+        layer.register_forward_hook(lambda of, _, y: macs.append(y.numel() * of.weight[0].numel()))
+    f.plain("clean")(torch.zeros(1, 3, image_size, image_size))
+    return sum(macs)
 
 
 def made_up_images(spec: TrialSpec, f: Network, count: int) -> Tensor:
@@ -66,4 +77,5 @@ def model_facts(spec: TrialSpec, num_classes: int) -> ModelFacts:
                     "the attack; leave its softmax out"
                 )
         weight_bytes = sum(tensor.nbytes for tensor in f.tensors().values())
-        return ModelFacts(forward_macs(f, side), weight_bytes, bool(f.bn_layers))
+        count = _layer_macs if model in MODELS else forward_macs
+        return ModelFacts(count(f, side), weight_bytes, bool(f.bn_layers))

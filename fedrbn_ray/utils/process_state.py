@@ -54,9 +54,8 @@ def as_in_a_new_process() -> Iterator[None]:
         stack.enter_context(torch.autocast("cpu", enabled=False))
         for owner in (torch.backends.cudnn, torch.backends.cuda.matmul):
             stack.callback(setattr, owner, "allow_tf32", owner.allow_tf32)
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        stack.callback(torch.use_deterministic_algorithms, deterministic, warn_only=warn_only)
+        # `use_deterministic_algorithms` would take seconds to import the compiler.
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         yield

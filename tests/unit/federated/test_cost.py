@@ -16,14 +16,14 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedrbn_ray.attacks.pgd import PGD
-from fedrbn_ray.config.catalogue import DOMAINS
+from fedrbn_ray.config.catalogue import DOMAINS, MODELS
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.spaces import load_space
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.algorithm import backward
 from fedrbn_ray.federated.cost import round_cost
-from fedrbn_ray.federated.model_checks import forward_macs
+from fedrbn_ray.federated.model_checks import forward_macs, model_facts
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.reporting.published import published
 
@@ -125,3 +125,10 @@ def test_macs_agrees_with_the_flop_counter_on_a_real_round(values):
     forward = forward_macs(server.spec.network(), 8)
     expected = cost_of(server.spec, server.users, forward).macs
     assert counter.get_total_flops() / 2 == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_shipped_models_layers_hold_all_of_its_macs(model):
+    spec = TrialSpec.of(make_settings(model=model, image_size=64 if model == "alexnet" else 28), 10)
+    counted = forward_macs(spec.network(), spec.settings.image_size)
+    assert model_facts(spec, 10).forward_macs == counted
