@@ -1,6 +1,7 @@
 """The driver actor: one Ray Tune trial. Its every step is a round, and the last one the test."""
 
 import logging
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,12 +32,19 @@ class SweepContext:
     code: dict[tuple[str, ...], OwnCode]  # By `Trial.code`.
 
 
+def _unless_exiting(error: "sys.UnraisableHookArgs") -> None:
+    """Ray ends a driver by raising SystemExit, which looks like a fault if it hits a destructor."""
+    if error.exc_type is not SystemExit:
+        sys.__unraisablehook__(error)
+
+
 class Driver(tune.Trainable):
     context: "ray.ObjectRef[SweepContext]"  # Set by a subclass for each pass.
 
     def setup(self, config: dict[str, Any]) -> None:
         torch.set_num_threads(1)  # The same bits in the server's hooks on every machine.
         keep_freed_memory()
+        sys.unraisablehook = _unless_exiting
         logging.getLogger("ray").setLevel(logging.ERROR)  # Tune takes this start for a slow one.
         self._context = context = ray.get(self.context)
         self._events: list[Event] = []

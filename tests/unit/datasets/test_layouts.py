@@ -210,6 +210,7 @@ def test_a_bad_npz_is_named(tmp_path, name, arrays, message):
 
 
 @needs_shared("data/domainnet_lists")
+@pytest.mark.slow
 def test_domainnets_lists_give_the_papers_users_and_images(tmp_path):
     argv = command("train", "--preset", "domainnet", "--data", SHARED / "data/domainnet_lists")
     output = " ".join(succeed([*argv, "--dry-run"], tmp_path).stdout.split())

@@ -276,6 +276,7 @@ for file in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_an_exported_model_gives_the_runs_logits_with_torch_alone(run, digits, tmp_path):
     space = "model: [own_code:Branching, resnet18]\nthreat_model: released\nmax_train: 8"
     other = trained(

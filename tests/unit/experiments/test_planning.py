@@ -79,6 +79,7 @@ def test_the_ablations_test_time_bns_come_from_one_model(trials_of):
     assert {trial.settings.test_bn for trial in trials_of("ablation")} == {"adv"}
 
 
+@pytest.mark.slow
 def test_merged_points_would_have_given_the_same_bits_alone(digits, tmp_path):
     (tmp_path / "space.yaml").write_text(
         "lambda: [0, 0.5]\nweights: [cosine, uniform]\ntest_bn: adv-uniform\ngrids:\n"

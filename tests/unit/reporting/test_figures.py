@@ -98,6 +98,7 @@ def report_of(*folders):
         *((name, "lambda") for name in ("joint", "ablation", "benchmark")),
     ],
 )
+@pytest.mark.slow
 def test_every_space_trains_and_has_its_figure(digits, tmp_path, space, kind):
     folder = trained(tmp_path / "run", space, data=str(digits), **SMALL)
     results = gather([folder])
