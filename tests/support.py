@@ -89,6 +89,13 @@ def toy_federation(data=None, architecture=toy_net, clients=Client, fast=True, *
     return Federation(TrialSpec(settings, architecture, fast=fast), users, clients(dataset))
 
 
+class OneEach(Client):
+    """A new client for every user, so that nothing can pass from one to the next."""
+
+    def train(self, broadcast, tasks):
+        return [Client(self._dataset).train(broadcast, [task])[0] for task in tasks]
+
+
 def run_rounds(server, rounds):
     state = server.initial_state()
     for _ in range(rounds):

@@ -13,6 +13,7 @@ import pandas as pd
 from fedrbn_ray.config.schema import OWN
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.utils.grouping import grouped
+from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.source import SOURCE
 from fedrbn_ray.utils.text import listed
 
@@ -227,7 +228,7 @@ def _without_effect(configs: Sequence[Configuration]) -> list[str]:
         ]
         return *others, *rounds, config.spread("ra"), config.spread("sa")
 
-    own = (config for config in configs if config.finished and ":" in config.settings["method"])
+    own = (c for c in configs if c.finished and is_reference(c.settings["method"]))
     return [
         f"{_some(varied(same))} made no difference to {_some([c.finished[0].trial for c in same])}."
         for same in grouped(own, numbers)

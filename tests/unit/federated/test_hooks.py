@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import flat, run_rounds, same, toy_data, toy_federation
+from support import OneEach, flat, run_rounds, same, toy_data, toy_federation
 from torch.testing import assert_close
 
 from fedrbn_ray.api import FedRBN, Method
@@ -226,11 +226,6 @@ def test_a_method_that_chooses_users_is_charged_for_those(using):
 
     final = run_whole(federation := using(OnlyOne, rounds=2))
     assert final.counted_macs[0] == 12 * 3 * forward_macs(federation.spec.network(), 8)
-
-
-class OneEach(Client):
-    def train(self, broadcast, tasks):
-        return [Client(self._dataset).train(broadcast, [task])[0] for task in tasks]
 
 
 @pytest.mark.parametrize(

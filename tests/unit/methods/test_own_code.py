@@ -9,6 +9,7 @@ from folders import Dictated, printed, trained
 from processes import TINY, command, manifest, succeed, table
 from support import (
     SHARED,
+    OneEach,
     flat,
     make_settings,
     make_trials,
@@ -176,10 +177,6 @@ def test_an_attack_that_calls_backward_does_not_train_the_weights():
 
 
 def test_a_frozen_layer_does_not_reach_the_next_user():
-    class OneEach(Client):
-        def train(self, broadcast, tasks):
-            return [Client(self._dataset).train(broadcast, [task])[0] for task in tasks]
-
     servers = (
         toy_federation(method="own_code:Freezes", clients=kind) for kind in (Client, OneEach)
     )
