@@ -20,6 +20,7 @@ from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.registry import make_method, show_mixing_settings
 from fedrbn_ray.methods.views import Step, UserInfo
 from fedrbn_ray.models.arrays import to_arrays, to_tensors
+from fedrbn_ray.models.handling import Handling
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -35,7 +36,7 @@ def make_settings(**values):
 
 
 def make_trials(points, domains, num_classes, labels=None):
-    return Planner(domains, num_classes, labels).plan(points)
+    return Planner(domains, [*map(str, range(num_classes))], labels).plan(points)
 
 
 def make_step(f, x, y, attack, at, calibrate=True, received=None, kept=None, counts=(1, 1, 1)):
@@ -86,7 +87,9 @@ def toy_data(sizes=(8, 12, 6, 10), at=(0, 2), held_out=5):
 def toy_federation(data=None, architecture=toy_net, clients=Client, fast=True, **values):
     dataset, users = data or toy_data()
     settings = make_settings(**{"batch_size": 4, "warmup_rounds": 1, "attack_steps": 2} | values)
-    return Federation(TrialSpec(settings, architecture, fast=fast), users, clients(dataset))
+    return Federation(
+        TrialSpec(settings, architecture, 3, Handling(plain=not fast)), users, clients(dataset)
+    )
 
 
 class OneEach(Client):

@@ -70,9 +70,12 @@ class TrialRunner:
         self._checkpoints = Checkpoints(self._store, self._folder, settings, context.fingerprint)
         if checkpoint := self._checkpoints.load(notify):
             notify(f"continued from round {checkpoint.last.round}")
-        spec = TrialSpec.of(settings, dataset.num_classes)
+        spec = TrialSpec.of(settings, dataset.num_classes, handling=trial.handling)
+        if checkpoint:
+            spec = spec.for_stored((checkpoint.last.shared | checkpoint.last.local[0]).keys())
         users = make_users(dataset.domains, settings, dataset.labels)
-        self._training = Training(Federation(spec, users, clients, trial.image_costs), checkpoint)
+        federation = Federation(spec, users, clients, trial.image_costs, trial.start)
+        self._training = Training(federation, checkpoint)
 
     def advance(self) -> RoundReport | FinalReport:
         """A round, or after the last one the test."""

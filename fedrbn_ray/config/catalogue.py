@@ -22,6 +22,7 @@ MODELS = {
     "digit-net": "fedrbn_ray.models.digit_net:digit_net",
     "alexnet": "fedrbn_ray.models.alexnet:alexnet",
 }
+TIMM = "timm/"
 
 # The addresses are those that FedBN's README links.
 _FEDBN = "https://huggingface.co/datasets/Jemary/FedBN_Dataset/resolve/main"

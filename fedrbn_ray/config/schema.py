@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from fedrbn_ray.config.catalogue import METHODS, MODELS
+from fedrbn_ray.config.catalogue import METHODS, MODELS, TIMM
 from fedrbn_ray.config.presets import PRESETS
 from fedrbn_ray.config.values import CountOrAll, Domains, Real, Whole, one_of
 
@@ -18,6 +18,7 @@ BUILTIN = "builtin"
 # What a method's own settings start with, so that no later setting of ours can take their names.
 OWN = "method."
 _REFERENCE = r".+:[^:]+"
+_OTHER_MODELS = rf"[\w-]+|{TIMM}[\w.-]+|{_REFERENCE}"
 
 
 def setting(group: str, default: Any, description: str, **constraints: Any) -> Any:
@@ -112,8 +113,10 @@ class Settings(Schema):
 
     data: str = setting("data", "builtin", f"{BUILTIN}, or a folder of domains", min_length=1)
     image_size: Whole = setting("data", 28, "side that images are resized to", ge=1, le=1024)
-    normalize: Annotated[str, one_of("normalisation", ("half", "none"))] = setting(
-        "data", "half", "half (mean 0.5, standard deviation 0.5) or none"
+    normalize: Annotated[str, one_of("normalisation", ("half", "imagenet", "none"))] = setting(
+        "data",
+        "half",
+        "half (mean 0.5, standard deviation 0.5), imagenet or none, unless the model has its own",
     )
     augment: Annotated[str, one_of("augmentation", ("none", "flip-rotate"))] = setting(
         "data",
@@ -130,10 +133,16 @@ class Settings(Schema):
     max_val: CountOrAll = setting("data", 200, "most validation images a domain, or all")
     max_test: CountOrAll = setting("data", 480, "most test images a domain, or all")
 
-    model: Annotated[str, one_of("model", MODELS, f"[\\w-]+|{_REFERENCE}")] = setting(
+    model: Annotated[str, one_of("model", MODELS, _OTHER_MODELS)] = setting(
         "training",
         "small",
-        f"{', '.join(MODELS)}, a torchvision name such as resnet18, or module:factory",
+        f"{', '.join(MODELS)}, a torchvision name such as resnet18, {TIMM}NAME or module:factory",
+    )
+    init_from: str = setting(
+        "training",
+        "none",
+        "weights to start from: a run, a file, pretrained for a model's published ones, or none",
+        min_length=1,
     )
     rounds: Whole = setting("training", 20, "communication rounds", ge=1)
     local_epochs: Whole = setting("training", 1, "epochs that a user trains in a round", ge=1)

@@ -8,6 +8,7 @@ from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.fedrbn import propagate_uniformly
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.dual_bn import Statistics
+from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.runs.layout import RESULTS, USERS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.weights import read_weights
@@ -74,14 +75,15 @@ def load_model(
     # All that is left of the method is whether BN is dual, so its own code is not needed.
     changes = {"method": "fatavg-dbn" if test_bn else "fatavg", "model": reference}
     changes["threat_model"] = threat_model or settings.threat_model
-    spec = TrialSpec.of(settings.model_copy(update=changes), len(run.classes))
+    handling = Handling.stored(entry)
+    spec = TrialSpec.of(settings.model_copy(update=changes), len(run.classes), handling=handling)
 
     file = f"{entry['folder']}/model.safetensors"
     path = f"{run.store}/{file.removeprefix('./')}"
     state = read_weights(run.read(file), path, settings, entry["users"])
     shared, local = state.shared, state.local
     with user_code(f"cannot build the model {reference}"):
-        f = spec.network()
+        f = (spec := spec.for_stored((shared | local[0]).keys())).network()
     shapes = {name: tuple(tensor.shape) for name, tensor in f.tensors().items()}
     for own in local.values():
         stored = {name: array.shape for name, array in (shared | own).items()}

@@ -16,6 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fedrbn_ray.datasets.dataset import Dataset
@@ -55,7 +56,8 @@ class _Guarded(Network):
                 )
 
         for layer in self._module.modules():
-            layer.register_forward_pre_hook(check)
+            if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
+                layer.register_forward_pre_hook(check)
 
     def _counted(self, backward: str, f: Layer, x: Tensor) -> Tensor:
         with patch.object(self, "_inside", True):
@@ -88,9 +90,10 @@ def _gradient(f: Network) -> list[float]:
 class DrySteps:
     """An ST user and an AT user, each in the first round and then in the last."""
 
-    def __init__(self, spec: TrialSpec, users: Sequence[User], num_classes: int) -> None:
+    def __init__(self, spec: TrialSpec, users: Sequence[User]) -> None:
         settings = spec.settings.model_copy(update={"local_epochs": 1})
-        self._spec, self._users = _WatchedSpec(settings, spec.architecture), users
+        self._users, num_classes = users, spec.num_classes
+        self._spec = _WatchedSpec(settings, spec.architecture, num_classes, spec.handling)
         images = np.random.default_rng(0).random((_IMAGES, 3, *[settings.image_size] * 2))
         self._dataset = Dataset(images, np.arange(_IMAGES) % num_classes, (), num_classes)
         # FATAvg's stand in for those that cannot be tried. A role that nobody has costs nothing.
@@ -130,12 +133,13 @@ class DrySteps:
         f, kept = spec.network(kind=_Guarded), Tensors()
         assert isinstance(f, _Guarded)
         f.guard(self._dataset.images.shape[1:])
-        start, passes = f.place(broadcast.shared | task.local), Counter[str]()
+        shared = broadcast.shared | broadcast.frozen
+        start, passes = f.place(shared | task.local), Counter[str]()
         last = replace(task, calibrate=any(user.at for user in self._users))
         adv, adv_moved = [name for name in start if name.endswith(".adv_var")], False
         for round_, each in [(1, task), (spec.settings.rounds, last)]:
             f.load(start)
-            sent = replace(broadcast, round=round_), each, f.place(broadcast.shared), kept
+            sent = replace(broadcast, round=round_), each, f.place(shared), kept
             work = local_epochs(f, Batches(self._dataset, f.device), *sent).work
             to_arrays(kept, "step.kept")
             needed, paper = work[f"{role}.needed"] / _IMAGES, work[f"{role}.paper"] / _IMAGES

@@ -22,6 +22,8 @@ from fedrbn_ray.evaluation.jobs import Job, Target, checks, stored_jobs
 from fedrbn_ray.evaluation.stored_model import code_digest, load_model, tested_bn
 from fedrbn_ray.evaluation.tables import Evaluations
 from fedrbn_ray.federated.messages import AttackTask, Broadcast, Clients
+from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.interface import NORMALIZATIONS
 from fedrbn_ray.reporting.attacks import epsilon_figure, print_attacks
 from fedrbn_ray.runs.layout import EVALUATION_FIGURE, EVALUATION_FILES, EVALUATIONS, LOG, USERS
 from fedrbn_ray.runs.lock import sole_writer
@@ -72,7 +74,7 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
 def _jobs(run: StoredRun, trial: str, asked: Evaluation) -> list[Job]:
     settings, entry = run.settings(trial), run.trials[trial]
     threat_model = asked.threat_model or settings.threat_model
-    if settings.normalize == "none":
+    if (Handling.stored(entry).normalization or NORMALIZATIONS[settings.normalize]).name == "none":
         threat_model = "pixel"  # The two are the same on unscaled images.
     if threat_model == "released" and not set(asked.attack) <= {"fgsm", "pgd"}:
         raise InputError(

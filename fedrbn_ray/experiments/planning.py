@@ -11,6 +11,7 @@ from fedrbn_ray.config.schema import MAKES_USERS, OWN, Settings, switched_off
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import Rows, User, at_domain_names, make_users
 from fedrbn_ray.experiments.estimates import Costs
+from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
@@ -25,6 +26,7 @@ class _Identity(NamedTuple):
     users: list[User]
     point: Point
     effective: dict[str, Any]
+    model: Prepared
 
 
 def without_too_large(points: Sequence[Settings]) -> tuple[list[Settings], list[LeftOut]]:
@@ -46,12 +48,12 @@ class Planner:
     def __init__(
         self,
         domains: Sequence[Domain],
-        num_classes: int,
+        classes: Sequence[str],
         labels: Rows | None = None,
         named: Collection[str] = (),
     ) -> None:
         self._domains, self._labels, self._named = domains, labels, named
-        self.costs = Costs(num_classes)
+        self.costs, self._models = Costs(), Models(classes)
         self._trials: dict[Hashable, Trial] = {}
         self._keys: dict[str, list[Hashable]] = {}  # By point.
 
@@ -81,6 +83,8 @@ class Planner:
         users = make_users(self._domains, settings, self._labels)
         at_users = sum(user.at for user in users)
         asked = _asked(method, settings, self._domains)
+        model = self._models.prepare(settings)
+        asked["normalize"] = model.spec.normalization.name
         ignored = registry.ignored_settings(method, settings, at_users, len(users) - at_users)
         point = Point(asked, _test_bn(method, settings, at_users, ignored))
         effective = asked | dict.fromkeys(ignored | {"test_bn"})
@@ -91,17 +95,18 @@ class Planner:
         named = plugin(settings.method).names if is_reference(settings.method) else ()
         merged = set(MAKES_USERS).difference(method.reads, named)
         key = (_digest(users), *(value for name, value in effective.items() if name not in merged))
-        return _Identity(key, method, users, point, effective)
+        return _Identity(key, method, users, point, effective, model)
 
     def _add(self, settings: Settings) -> Hashable:
-        key, method, users, point, effective = self._identify(settings)
+        key, method, users, point, effective, model = self._identify(settings)
         if not (trial := self._trials.get(key)):
-            at_users = sum(user.at for user in users)
-            cost, weight_bytes = self.costs(method, settings, users)
+            model.check()
+            counts = len(users), sum(user.at for user in users)
+            cost = self.costs(model.spec, users, model.facts.forward_macs)
             extendable = settings.lr_schedule == "constant" and "rounds" not in method.reads
-            trial = Trial(
-                "", settings, effective, (), len(users), at_users, *cost, weight_bytes, extendable
-            )
+            plan = *counts, *cost, model.facts.weight_bytes, extendable
+            about = model.spec.handling, model.start, tuple(model.notes(users))
+            trial = Trial("", settings, effective, (), *plan, *about)
         if settings.test_bn == "adv":  # What the saved weights are, if any point asks for it.
             trial = replace(trial, settings=trial.settings.model_copy(update={"test_bn": "adv"}))
         if point not in trial.points:

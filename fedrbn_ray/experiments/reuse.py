@@ -53,6 +53,8 @@ class Conditions:
         # Its digest misses the files that it reads, and the values inside its objects.
         if any(is_reference(trial["settings"][name]) for name in ("method", "model")):
             return "a method or model of your own"
+        if trial["settings"]["init_from"] != "none":
+            return "--init-from"
         if {actor["device"] for actor in trial.get("actors", [])} != {self.device}:
             return "another kind of device"
         return None

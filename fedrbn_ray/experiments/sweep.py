@@ -30,7 +30,7 @@ from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.plugins import is_reference, plugin
 from fedrbn_ray.utils.terminal import make_console
-from fedrbn_ray.utils.text import printable
+from fedrbn_ray.utils.text import listed, printable
 
 
 def _reuse(match: Match, trial: Trial, folder: RunWriter, console: Console) -> list[RoundReport]:
@@ -41,6 +41,12 @@ def _reuse(match: Match, trial: Trial, folder: RunWriter, console: Console) -> l
         return []
 
 
+def _start_line(trial: Trial) -> str:
+    new = f", with a new {listed(trial.start.new, 4)}" if trial.start and trial.start.new else ""
+    weights = f"{trial.settings.model} from {trial.settings.init_from}{new}"
+    return f"Start:  {weights} (normalisation: {trial.effective['normalize']})"
+
+
 class Sweep:
     def __init__(self, request: Request, search: Search, listing: Listing) -> None:
         self._request, self._search, self.listing = request, search, listing
@@ -49,7 +55,7 @@ class Sweep:
         self._sources = [StoredRun(run) for run in dict.fromkeys(request.launch.reuse or ())]
         if self._sources and self.asha:
             raise InputError("--reuse cannot go with ASHA, which would not judge a reused trial")
-        data = listing.domains, len(listing.classes), listing.labels
+        data = listing.domains, listing.classes, listing.labels
         if search.named:  # Now, since a bad end of an axis might be drawn only hours later.
             Planner(*data).plan(request.extremes)
         self._planner = Planner(*data, search.named)
@@ -158,7 +164,9 @@ class Sweep:
             f"Users:  {users}, of whom {at_users} AT",
             f"Trials: {len(trials)}, {sizing.concurrent_trials} at a time{self._to_come()}",
             f"Actors: {actors}",
+            *dict.fromkeys(_start_line(trial) for trial in trials if trial.start),
             *(f"Left out: {each.cause}" for each in self._left_out),
             *(f"Note: {note}" for note in self.listing.notes),
+            *dict.fromkeys(f"Note: {note}" for trial in trials for note in trial.notes),
         ]
         return "".join(f"{printable(line)}\n" for line in lines)

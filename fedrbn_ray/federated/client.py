@@ -31,6 +31,8 @@ from fedrbn_ray.utils.process_state import seed_globals
 
 # Fixed, since the attack's random start is drawn batch by batch.
 _EVAL_BATCH = 128
+# In units of the last place: what merging into a weight and unmerging, at every step, may leave.
+_MERGE_ROUNDING = 256
 
 
 def _right(logits: Tensor, y: Tensor, user: int) -> Tensor:
@@ -48,8 +50,9 @@ class Accumulator:
     ) -> None:
         self._network, self._batches, self._broadcast = network, batches, broadcast
         f = network()
-        self._shared = f.place(broadcast.shared)
+        self._shared = f.place(broadcast.shared | broadcast.frozen)
         self._total = PartialSum(broadcast.shared, f.device)
+        self._drifts: dict[str, PartialSum] = {}
         self._needs_models = broadcast.spec.method.needs_models
         self._users: dict[int, UserUpdate] = {}
 
@@ -69,13 +72,29 @@ class Accumulator:
             if not all(np.isfinite(array).all() for array in outputs):
                 raise DivergedError(f"user {user}'s loss or BN state is not finite")
             self._total.add(f.tensors(), task.weight)
+            self._add_drift(f, task.weight)
             keeps = local, to_arrays(kept, "step.kept")
             extras = to_arrays(trained.extras, "the result of end_user_round")
             model = f.read(self._shared if self._needs_models else ())
             self._users[user] = UserUpdate(*keeps, extras, model, losses, trained.work, seconds)
 
     def update(self) -> Update:
-        return Update(self._total.arrays(), self._users)
+        drift = {name: total.arrays()[name] for name, total in self._drifts.items()}
+        return Update(self._total.arrays(), self._users, drift)
+
+    def _add_drift(self, f: Network, weight: float) -> None:
+        """A parameter without a gradient may still move: as an average of others, say."""
+        tensors = f.tensors()
+        for name, array in self._broadcast.frozen.items():
+            now, sent = tensors[name], self._shared[name]
+            if now.equal(sent):
+                continue
+            rounding = _MERGE_ROUNDING * torch.finfo(sent.dtype).eps * sent.abs().max()
+            if f.has_own_modes and (now - sent).abs().max() <= rounding:
+                continue
+            if name not in self._drifts:
+                self._drifts[name] = PartialSum({name: array}, f.device)
+            self._drifts[name].add({name: now.double() - sent.double()}, weight)
 
 
 class Client:
@@ -94,10 +113,10 @@ class Client:
         return [accumulator.update()]
 
     def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
-        f = self._network(broadcast.spec)
-        shared = f.place(broadcast.shared)
+        shared = self._network(broadcast.spec).place(broadcast.shared | broadcast.frozen)
         scores = {}
         for task in tasks:
+            f = self._network(broadcast.spec)
             f.load(shared | f.place(task.local))
             attacked, clean, y = self.predict(f, broadcast, task)
             right = (int(_right(logits, y, task.user.id).sum()) for logits in (attacked, clean))
@@ -121,13 +140,12 @@ class Client:
         return [torch.cat(each) for each in zip(*batches, strict=True)]
 
     def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> Iterable[AttackResult]:
-        f = self._network(broadcast.spec)
-        return (self._attack(f, broadcast, task) for task in tasks)
+        return (self._attack(self._network(broadcast.spec), broadcast, task) for task in tasks)
 
     @torch.no_grad()
     def _attack(self, f: Network, broadcast: Broadcast, task: AttackTask) -> AttackResult:
         """With the run's own attack, the first start repeats the run's test, draw for draw."""
-        f.load(f.place(broadcast.shared | task.local))
+        f.load(f.place(broadcast.shared | broadcast.frozen | task.local))
         f.use_precision("float32")
         spec, model, place = broadcast.spec, f.fixed(task.bn), (task.user, broadcast.round)
         warnings: set[str] = set()
@@ -148,6 +166,7 @@ class Client:
 
     def _network(self, spec: TrialSpec) -> Network:
         # A method that took the module may have frozen or hooked it, which `load` would not undo.
-        if self._cached is None or self._cached[0].id != spec.id or self._cached[1].exposed:
-            self._cached = (spec, spec.network(self._device))
-        return self._cached[1]
+        cached = None if spec.handling.rebuild else self._cached
+        if cached is None or cached[0].id != spec.id or cached[1].exposed:
+            self._cached = cached = (spec, spec.network(self._device))
+        return cached[1]

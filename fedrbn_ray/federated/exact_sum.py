@@ -76,7 +76,7 @@ def weighted_mean(broadcast: Arrays, partial_sums: Iterable[Arrays]) -> Arrays:
     partial_sums, means = list(partial_sums), {}
     for name, array in broadcast.items():
         unit = _magnitude(array) / 2.0**_FRACTION_BITS
-        terms = [partial_sum[name].reshape(-1) for partial_sum in partial_sums]
+        terms = [each[name].reshape(-1) for each in partial_sums if name in each]
         mean = np.empty(array.size, array.dtype)
         for start in range(0, array.size, _CACHED):
             first, *rest = (term[start : start + _CACHED] for term in terms)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.algorithm import run_round
+from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.messages import Broadcast, Clients, EvalTask
 from fedrbn_ray.federated.reports import Alpha, RoundReport, Score
 from fedrbn_ray.federated.server import Names, Server
@@ -18,30 +19,41 @@ from fedrbn_ray.methods.registry import held_tensors, mixes_as_fedrbn
 from fedrbn_ray.models.dual_bn import Statistics
 
 
-def initial_state(spec: TrialSpec, users: Sequence[User]) -> tuple[State, Names]:
+def initial_state(
+    spec: TrialSpec, users: Sequence[User], start: InitialWeights | None = None
+) -> tuple[State, Names]:
     f, method = spec.network(), spec.method
-    tensors = f.tensors()
+    tensors, trains = f.tensors(), f.parameters.keys()
     own = {n for n, t in tensors.items() if method.stays_local(n) or not t.is_floating_point()}
     own |= f.bn_tensors() if method.local_bn else set()
     shared = f.read(name for name in tensors if name not in own)
-    local = f.read(name for name in tensors if name in own)
-    names = Names(f.bn_layers, [name for name in f.parameters if name not in own])
-    return State(0, shared, {user.id: local for user in users}), names
+    local = dict.fromkeys((user.id for user in users), f.read(n for n in tensors if n in own))
+    if start:
+        shared, local = start.shared(shared), start.local(local, users)
+    parameters = [name for name in f.all_parameters if name not in own]
+    frozen = [name for name in parameters if name not in trains]
+    names = Names(f.bn_layers, [name for name in parameters if name in trains], frozen)
+    return State(0, shared, local), names
 
 
 class Federation:
     def __init__(
-        self, spec: TrialSpec, users: list[User], clients: Clients, costs: tuple[int, int] = (1, 1)
+        self,
+        spec: TrialSpec,
+        users: list[User],
+        clients: Clients,
+        costs: tuple[int, int] = (1, 1),
+        start: InitialWeights | None = None,
     ) -> None:
         """The `costs` of an ST and an AT user's image serve only to balance the clients' work."""
-        self.spec, self.users, self._clients = spec, users, clients
+        self.spec, self.users, self._clients, self._start = spec, users, clients, start
         self._names = initial_state(spec, users)[1]
         self._server = partial(Server, spec, users, self._names, costs=costs)
         self.stray: set[str] = set()  # Attributes that the server's hooks have put tensors in.
         self._targets = [user.id for user in users if not user.at]
 
     def initial_state(self) -> State:
-        return initial_state(self.spec, self.users)[0]
+        return initial_state(self.spec, self.users, self._start)[0]
 
     def run_round(self, state: State) -> tuple[State, RoundReport]:
         start, server = time.perf_counter(), self._server(state)
@@ -65,7 +77,8 @@ class Federation:
             local = propagate_uniformly(self._names.bn_layers, local, sources, self._targets)
         bn: Statistics = "adv" if method.dual_bn and test_bn != "clean" and sources else "clean"
         tasks = [EvalTask(user, local[user.id], split, bn) for user in self.users]
-        scores = self._clients.evaluate(Broadcast(self.spec, state.shared, state.round), tasks)
+        broadcast = Broadcast.of(self.spec, state.shared, state.round, self._names.frozen)
+        scores = self._clients.evaluate(broadcast, tasks)
         return [scores[user.id] for user in self.users]
 
     def alpha(self, state: State) -> Alpha | None:

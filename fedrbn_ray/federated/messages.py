@@ -23,6 +23,14 @@ class Broadcast:
     shared: Arrays
     round: int
     extras: Arrays = field(default_factory=dict)
+    # The shared parameters that do not train. A back end sends the same arrays only once.
+    frozen: Arrays = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: TrialSpec, shared: Arrays, round_: int, frozen: Sequence[str]) -> "Broadcast":
+        apart = {name: shared[name] for name in frozen}
+        rest = {name: array for name, array in shared.items() if name not in apart}
+        return cls(spec, rest, round_, frozen=apart)
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class Update:
 
     partial_sum: Arrays
     users: dict[int, UserUpdate]
+    drift: Arrays  # The same sum of the changes to frozen parameters, for any that changed.
 
 
 class Clients(Protocol):

@@ -28,6 +28,7 @@ from fedrbn_ray.utils.text import listed
 class Names(NamedTuple):
     bn_layers: list[str]
     parameters: list[str]  # Those that train, and are shared.
+    frozen: list[str]  # Those that do not, and are shared.
 
 
 class Server:
@@ -77,7 +78,8 @@ class Server:
     def broadcast(self, state: State) -> Broadcast:
         tensors = self.method.broadcast_extras(self.view(state))
         extras = to_arrays(tensors, "the result of broadcast_extras")
-        return Broadcast(self._spec, state.shared, self._round, extras)
+        whole = Broadcast.of(self._spec, state.shared, self._round, self._names.frozen)
+        return replace(whole, extras=extras)
 
     def tasks(self, state: State, users: list[UserInfo], weights: list[float]) -> list[TrainTask]:
         server, by_id = self.view(state), {user.id: user for user in self.users}
@@ -110,7 +112,7 @@ class Server:
     def aggregate(
         self, state: State, users: list[UserInfo], weights: list[float], updates: list[Update]
     ) -> Arrays:
-        mean = weighted_mean(state.shared, (update.partial_sum for update in updates))
+        mean = _mean(state.shared, updates)
         if not overrides(self.method, "aggregate"):
             return mean
         results, server = _by_user(updates).values(), self.view(state)
@@ -118,13 +120,22 @@ class Server:
         models = [to_tensors(each.model) for each in results] if self.method.needs_models else None
         users = [server.users[user.id] for user in users]  # With this round's losses.
         shown = Updates(users, weights, to_tensors(mean), extras, models)
-        return _checked("aggregate", self.method.aggregate(server, shown), state.shared)
+        return self._shared("aggregate", self.method.aggregate(server, shown), state)
 
     def update(self, state: State, aggregated: Arrays) -> Arrays:
         if not overrides(self.method, "server_update"):
             return aggregated
         shared = self.method.server_update(self.view(state), to_tensors(aggregated))
-        return _checked("server_update", shared, state.shared)
+        return self._shared("server_update", shared, state)
+
+    def _shared(self, hook: str, tensors: object, state: State) -> Arrays:
+        """A frozen parameter that the hook has at most rounded stays the very same array."""
+        shared = _checked(hook, tensors, state.shared)
+        for name in self._names.frozen:
+            old = state.shared[name]
+            if np.allclose(shared[name], old, rtol=4 * float(np.finfo(old.dtype).eps), atol=0):
+                shared[name] = old
+        return shared
 
     def propagate(self, state: State, sources: list[int], targets: list[int]) -> dict[int, Arrays]:
         show_mixing_settings(self.method, self._spec.settings)
@@ -152,9 +163,16 @@ class Server:
 
     def view(self, state: State) -> ServerRound:
         users = [_info(user, state) for user in self.users]
-        layers, parameters = self._names
+        layers, parameters, _ = self._names
         hidden = state.shared, state.local, self.logged, self._alphas
         return ServerRound(self._round, users, layers, parameters, self._kept, *hidden)
+
+
+def _mean(shared: Arrays, updates: Sequence[Update]) -> Arrays:
+    sums, drifts = [each.partial_sum for each in updates], [each.drift for each in updates]
+    moved = weighted_mean({name: shared[name] for each in drifts for name in each}, drifts)
+    mean = weighted_mean({name: shared[name] for name in sums[0]}, sums)
+    return shared | mean | {name: np.asarray(shared[name] + by) for name, by in moved.items()}
 
 
 def _info(user: User, state: State) -> UserInfo:

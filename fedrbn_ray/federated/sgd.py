@@ -21,10 +21,11 @@ def descent(f: Network, settings: Settings, round_: int) -> Callable[[], None]:
     lr = learning_rate(settings, round_)
     if not (settings.momentum or settings.weight_decay):
         return partial(f.descend, lr)
-    parameters = f.parameters.values()
+    parameters = f.all_parameters.values()  # One that has no gradient is left alone.
     sgd = torch.optim.SGD(parameters, lr, settings.momentum, weight_decay=settings.weight_decay)
 
     def descend() -> None:
+        f.train()
         sgd.step()
         sgd.zero_grad()
 

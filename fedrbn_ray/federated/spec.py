@@ -1,9 +1,10 @@
 """All that a client needs in order to rebuild a trial's network, attack and method."""
 
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,40 +14,61 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.federated.batches import flip_and_rotate
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.registry import make_method
+from fedrbn_ray.models.dual_bn import give_moving_averages
+from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.interface import NORMALIZATIONS, Normalization
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.registry import architecture
+from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.process_state import seed_globals
 from fedrbn_ray.utils.randomness import stream, stream_seed
-
-
-def _normalize(x: Tensor) -> Tensor:
-    """Mean 0.5 and standard deviation 0.5."""
-    return x.mul(2).sub_(1)
 
 
 @dataclass(frozen=True, eq=False)
 class TrialSpec:
     settings: Settings
     architecture: Callable[[], nn.Module]
+    num_classes: int = 0  # Tells the logits from the other parts of an output.
+    handling: Handling = field(default_factory=Handling)
+    moving_averages: bool = False  # Give one to a BN layer that has none, even without dual BN.
     shuffle: bool = True
     random_start: bool = True
-    fast: bool = True
     # Survives pickling, so that a client can tell whether the network that it holds still fits.
     id: uuid.UUID = field(default_factory=uuid.uuid4, init=False)
 
     @classmethod
-    def of(cls, settings: Settings, num_classes: int) -> "TrialSpec":
-        return cls(settings, architecture(settings.model, num_classes, settings.image_size))
+    def of(cls, settings: Settings, num_classes: int, **more: Any) -> "TrialSpec":
+        build = architecture(settings.model, num_classes, settings.image_size)
+        return cls(settings, build, num_classes, **more)
+
+    def for_stored(self, names: Set[str]) -> "TrialSpec":
+        """For a state with these tensors. Releases up to 0.5 gave all BN a moving average."""
+        return (
+            self
+            if names == self.network().tensors().keys()
+            else replace(self, moving_averages=True)
+        )
 
     @property
     def method(self) -> Method:
         return make_method(self.settings)
 
-    def network(self, device: torch.device | str = "cpu", kind: type[Network] = Network) -> Network:
-        """The network before training."""
+    def module(self) -> nn.Module:
+        """The model as it is built, with the trial's random weights."""
         seed_globals(self.settings.seed, "initial weights")
-        normalize = _normalize if self._normalizes("pixel") else None
-        return kind(self.architecture(), self.method.dual_bn, normalize, device, self.fast)
+        return self.architecture()
+
+    def network(self, device: torch.device | str = "cpu", kind: type[Network] = Network) -> Network:
+        module, dual_bn = self.module(), self.method.dual_bn
+        if dual_bn or self.moving_averages:
+            give_moving_averages(module)
+        inside = None if self.normalizes_first else self.normalization
+        handling = self.handling._replace(normalization=inside)
+        return kind(module, dual_bn, handling, self.num_classes, device)
+
+    @property
+    def normalization(self) -> Normalization:
+        return self.handling.normalization or NORMALIZATIONS[self.settings.normalize]
 
     def inputs(self, images: Tensor, f: Network) -> Tensor:
         """What the network and the attack see: pixels in [0, 1], unless the threat model is
@@ -54,10 +76,18 @@ class TrialSpec:
         x = images.to(f.dtype, memory_format=f.layout)
         if images.dtype == torch.uint8:
             x /= 255
-        return _normalize(x) if self._normalizes("released") else x
+        return x.mul(2).sub_(1) if self.normalizes_first else x
 
-    def _normalizes(self, threat_model: str) -> bool:
-        return self.settings.normalize == "half" and self.settings.threat_model == threat_model
+    @cached_property
+    def normalizes_first(self) -> bool:
+        if self.settings.threat_model == "pixel" or self.normalization.name == "none":
+            return False
+        if self.normalization.name != "half":
+            raise InputError(
+                "the threat model 'released' is defined for --normalize half alone, and this model "
+                "is normalised otherwise; pass --threat-model pixel"
+            )
+        return True
 
     def augmentation(self, user: int, round_: int) -> Callable[[Tensor], Tensor] | None:
         if self.settings.augment == "none":

@@ -118,10 +118,10 @@ class Training:
     def _blank_adv_bn(self, state: State) -> int:
         """A method may neither train nor propagate it."""
         initial = self._federation.initial_state()
-        start = initial.shared | initial.local[0]
-        names = [name for name in start if name.endswith(".adv_var")]
+        names = [name for name in initial.shared | initial.local[0] if name.endswith(".adv_var")]
         blank = (
             all(((state.shared | state.local[k])[n] == start[n]).all() for n in names)
             for k in state.trained
+            for start in [initial.shared | initial.local[k]]
         )
         return sum(blank) if names else 0

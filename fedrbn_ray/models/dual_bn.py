@@ -17,29 +17,43 @@ class DualBN:
     """
 
     def __init__(self, layer: _BatchNorm, dual: bool) -> None:
-        self._layer = layer
-        self._dual = dual
+        self.layer, self._dual = layer, dual
         mean, var = layer.running_mean, layer.running_var
-        if mean is None or var is None:
-            mean, var = torch.zeros(layer.num_features), torch.ones(layer.num_features)
+        assert mean is not None and var is not None
         for statistics in ("clean", "adv") if dual else ("clean",):
             layer.register_buffer(f"{statistics}_mean", mean.clone())
             layer.register_buffer(f"{statistics}_var", var.clone())
         # From here on these are plain attributes, and no part of the network's state.
-        del layer.running_mean, layer.running_var, layer.num_batches_tracked
-        layer.num_batches_tracked = torch.tensor(0)
-        layer.track_running_stats = True
-        if layer.momentum is None:  # A cumulative average would need a count per user and set.
-            layer.momentum = 0.1
-        self.use("clean", update=False)
+        del layer.running_mean, layer.running_var
+        if layer.momentum is not None:  # Only a cumulative average reads the count.
+            del layer.num_batches_tracked
+            layer.num_batches_tracked = torch.tensor(0)
+        self.use("clean")
 
-    def use(self, statistics: Statistics, update: bool) -> None:
-        """With `update`, normalise by the batch and move `statistics`; else normalise by them."""
+    def use(self, statistics: Statistics) -> None:
         name = statistics if self._dual else "clean"
-        self._layer.running_mean = getattr(self._layer, f"{name}_mean")
-        self._layer.running_var = getattr(self._layer, f"{name}_var")
-        self._layer.training = update
+        buffers = self.layer._buffers
+        # Around `Module.__setattr__`, which is slow for what every pass does.
+        vars(self.layer).update(
+            running_mean=buffers[f"{name}_mean"], running_var=buffers[f"{name}_var"]
+        )
 
 
 def bn_layers(module: nn.Module) -> dict[str, _BatchNorm]:
     return {name: m for name, m in module.named_modules() if isinstance(m, _BatchNorm)}
+
+
+def without_moving_average(module: nn.Module) -> dict[str, _BatchNorm]:
+    layers = bn_layers(module).items()
+    return {name: bn for name, bn in layers if bn.running_mean is None or bn.momentum is None}
+
+
+def give_moving_averages(module: nn.Module) -> None:
+    """Dual BN needs running statistics, and has no count of batches for each set."""
+    for layer in without_moving_average(module).values():
+        if layer.running_mean is None:
+            layer.running_mean = torch.zeros(layer.num_features)
+            layer.running_var = torch.ones(layer.num_features)
+            layer.track_running_stats = True
+        if layer.momentum is None:
+            layer.momentum = 0.1

@@ -1,56 +1,67 @@
 """The paper's f(x; BN): any module with BatchNorm, run with the statistics that a caller names."""
 
-import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch.jit._fuser import optimized_execution
 
 from fedrbn_ray.models.arrays import Arrays
+from fedrbn_ray.models.copying import copy_module
 from fedrbn_ray.models.dual_bn import DualBN, Statistics, bn_layers
+from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.interface import NORMALIZATIONS, Preprocess, logits_of
 from fedrbn_ray.models.kernels.gradient import Gradient
-from fedrbn_ray.models.kernels.layers import Layer, fixed_layers, training_layers
+from fedrbn_ray.models.kernels.layers import Layer, fixed_layers, in_order, training_layers
 from fedrbn_ray.utils.errors import InputError
 
 # train: batch statistics, and the running ones move. frozen: running statistics, with the rest
 # of the network (dropout) in training mode. eval: running statistics, in evaluation mode.
 Mode = Literal["train", "frozen", "eval"]
+_AS_IT_IS = Handling()
 
 
 class Network:
+    """The module's own `train` and `eval` run at every change of mode, and may change its weights,
+    as LoRA's do. So weights are loaded, read and stepped in training mode only."""
+
     def __init__(
         self,
         module: nn.Module,
         dual_bn: bool,
-        normalize: Layer | None = None,
+        handling: Handling = _AS_IT_IS,
+        num_classes: int = 0,
         device: torch.device | str = "cpu",
-        fast: bool = True,
     ) -> None:
-        """Without `fast`, the module runs as it is. That is what the fast paths are tested on."""
-        # A lazy BN is no BatchNorm yet, and would silently stay single.
-        if any(map(is_lazy, chain(module.parameters(), module.buffers()))):
-            raise InputError("the model has lazy layers; call it once before returning it")
+        module.train()
+        if not any(p.requires_grad for p in module.parameters()):
+            raise InputError("the model has no parameter that trains; unfreeze its head at least")
+        self.device, self.dtype = torch.device(device), next(module.parameters()).dtype
         layers = bn_layers(module)
-        self._dual_bns = [DualBN(layer, dual_bn) for layer in layers.values()]
-        self._normalize = normalize
-        self._selected: tuple[Statistics, Mode] | None = None
-        self.device = torch.device(device)
-        self.dtype = next(module.parameters()).dtype
-        self._module = module.to(self.device, self.dtype)
-        self._trainable = [p for p in module.parameters() if p.requires_grad]
-        self._gradient = Gradient(self._trainable)
         self.bn_layers = list(layers)
+        tracking = (layer for layer in layers.values() if layer.running_mean is not None)
+        self._dual_bns = [DualBN(layer, dual_bn) for layer in tracking]
+        self._module = module.to(self.device, self.dtype)
+        self._selected: tuple[Statistics, Mode] | None = None
+        self.handling, self._num_classes = handling, num_classes
+        normalization = handling.normalization or NORMALIZATIONS["none"]
+        self.preprocess = Preprocess(normalization, handling.grey).to(self.device, self.dtype)
+        self._weights = list(module.parameters())
+        self._as_built = [(p.requires_grad, [dict(h) for h in _hooks(p)]) for p in self._weights]
+        self._held: list[nn.Parameter] = []
+        self._gradient = Gradient(self._weights)
+        self._scripted = any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
+        self.has_own_modes = any(map(_has_own_modes, module.modules()))
 
         # The images of each kind of pass so far: "forward", "backward", and "attack" for a
         # backward pass without weight gradients.
         self.passes: Counter[str] = Counter()
-        self._bf16, self._fast, self.exposed = False, fast, False
+        self._bf16, self.exposed = False, False
         self._layers = training_layers(module, self._gradient)
         # Images are laid out as the kernels are, which spares a copy in every pass.
         kernels = [p for p in module.parameters() if p.dim() == 4]
@@ -65,14 +76,14 @@ class Network:
         """f(·; bn) in evaluation mode, to attack and predict with until the state next changes."""
         self._select(bn, "eval")
         layers: Sequence[Layer] = [self._module]
-        if self._fast:
+        if not self.handling.plain:
             layers = fixed_layers(self._module, self._cpu_kernels)
         return partial(self._counted, "attack", partial(self._run_fixed, layers, bn))
 
     def snapshot(self, bn: Statistics = "clean") -> Layer:
         """The same, but of a copy, which stays as the network is now."""
         self._select(bn, "eval")
-        frozen = copy.deepcopy(self._module).requires_grad_(False)
+        frozen = copy_module(self._module).requires_grad_(False)
         return partial(self._counted, "attack", partial(self._apply, [frozen]))
 
     def plain(self, bn: Statistics) -> Layer:
@@ -91,41 +102,63 @@ class Network:
 
     def descend(self, lr: float) -> None:
         """One step of plain SGD, which uses the gradient up."""
+        self.train()
         self._gradient.descend(lr)
 
     @property
     def module(self) -> nn.Module:
         """Whoever asks may hook or change it, so from now on it runs as it is, for one user."""
         self.form_gradients()
+        self.train()
+        if not self.exposed:
+            self._watch_features()
         self._selected, self.exposed = None, True
         return self._module
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that train."""
+        return {name: p for name, p in self.all_parameters.items() if p.requires_grad}
+
+    @property
+    def all_parameters(self) -> dict[str, nn.Parameter]:
         self.form_gradients()
-        return {name: p for name, p in self._module.named_parameters() if p.requires_grad}
+        self.train()
+        return dict(self._module.named_parameters())
 
     def form_gradients(self) -> None:
         """From here to the next `load`, every `.grad` is whole."""
         self._gradient.stop_factoring()
 
+    def train(self) -> None:
+        """Back to training mode."""
+        self._release()
+        if self._selected and self._selected[1] == "eval":
+            self._select(self._selected[0], "train")
+
     @property
     def _cpu_kernels(self) -> bool:
         """cuDNN has its own DFT, and bf16 has too few bits for ours."""
-        return self._fast and self.device.type == "cpu" and not (self._bf16 or self.exposed)
+        return self.device.type == "cpu" and not (self.handling.plain or self._bf16 or self.exposed)
 
     def _select(self, bn: Statistics, mode: Mode) -> None:
-        if self._selected != (bn, mode):
-            if bn not in get_args(Statistics) or mode not in get_args(Mode):
-                raise InputError(
-                    f"expected a BN of {get_args(Statistics)} and a mode of {get_args(Mode)}, "
-                    f"not {bn!r} and {mode!r}"
-                )
-            self._selected = (bn, mode)
-            self._module.train(mode != "eval")
-            for layer in self._dual_bns:
-                layer.use(bn, update=mode == "train")
+        """A layer that the module's `train` leaves in evaluation mode stays frozen."""
+        if self._selected == (bn, mode):
+            return
+        if bn not in get_args(Statistics) or mode not in get_args(Mode):
+            raise InputError(
+                f"expected a BN of {get_args(Statistics)} and a mode of {get_args(Mode)}, "
+                f"not {bn!r} and {mode!r}"
+            )
+        if not self._selected or self._selected[1] != "train":
+            self._module.train()
+        self._selected = (bn, mode)
+        for each in self._dual_bns:
+            each.use(bn)
+            if mode == "frozen":
+                each.layer.training = False
+        if mode == "eval":  # Last, as it may fold the statistics into the weights.
+            self._module.eval()
 
     def _counted(self, backward: str, f: Layer, x: Tensor) -> Tensor:
         images, logits = len(x), f(x)
@@ -135,33 +168,69 @@ class Network:
         return logits
 
     def _run(self, layers: Sequence[Layer], bn: Statistics, mode: Mode, x: Tensor) -> Tensor:
+        self._release()
         self._select(bn, mode)
-        return self._apply(layers, x)
+        logits = self._apply(layers, x)
+        self._select_again_in_backward(logits)
+        return logits
+
+    def _select_again_in_backward(self, output: Any) -> None:
+        """Activation checkpointing runs a pass again there. Autograd takes the passes in turn."""
+        if (selected := self._selected) and isinstance(output, Tensor) and output.grad_fn:
+            output.register_hook(lambda _: self._select(*selected))
+
+    def _watch_features(self) -> None:
+        """A loss on hooked features may enter a pass elsewhere than at its logits."""
+        nested = (m for part in in_order(self._module) for m in list(part.modules())[1:])
+        for layer in (m for m in nested if not isinstance(m, torch.jit.ScriptModule)):
+            layer.register_forward_hook(lambda *call: self._select_again_in_backward(call[2]))
 
     def _run_fixed(self, layers: Sequence[Layer], bn: Statistics, x: Tensor) -> Tensor:
         """Out of the weights' reach, or an attack that calls `backward` would train them."""
-        trained = [parameter for parameter in self._trainable if parameter.requires_grad]
-        for parameter in trained:
-            parameter.requires_grad = False
+        if x.requires_grad and torch.is_grad_enabled():
+            (x := x.view_as(x)).register_hook(lambda _: self._release())
+        self._hold(bn)
         try:
-            return self._run(layers, bn, "eval", x)
+            logits = self._apply(layers, x)
         finally:
-            for parameter in trained:
-                parameter.requires_grad = True
+            self._release()
+        if logits.grad_fn:  # A pass that runs again must find all as it was.
+            logits.register_hook(lambda _: self._hold(bn))
+        return logits
+
+    def _hold(self, bn: Statistics) -> None:
+        self._release()
+        self._select(bn, "eval")
+        self._held = [weight for weight in self._weights if weight.requires_grad]
+        for weight in self._held:
+            weight.requires_grad = False
+
+    def _release(self) -> None:
+        while self._held:
+            self._held.pop().requires_grad = True
 
     def _apply(self, layers: Sequence[Layer], x: Tensor) -> Tensor:
-        if self._normalize:
-            x = self._normalize(x)
-        # Images, the attack's steps, weights and losses all keep their own type.
-        with torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext():
+        if self.handling.pairs and len(x) == 1:
+            return self._apply(layers, torch.cat([x, x]))[:1]
+        shape, x = (len(x), self._num_classes), self.preprocess.forward(x)
+        with self._numerics():
             for layer in layers:
                 x = layer(x)
-        if not isinstance(x, Tensor):
-            raise InputError(f"a model must return its logits alone, not a {type(x).__name__}")
-        return x.to(self.dtype)
+        # Images, the attack's steps, weights and losses all keep their own type.
+        return logits_of(x, shape).to(self.dtype)
+
+    @contextmanager
+    def _numerics(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._bf16:
+                stack.enter_context(torch.autocast(self.device.type, torch.bfloat16))
+            if self._scripted:  # It would be compiled anew after some calls, and round otherwise.
+                stack.enter_context(optimized_execution(False))
+            yield
 
     def tensors(self) -> dict[str, Tensor]:
         """All of the network's state, with tied tensors once, and without gradients."""
+        self.train()
         state = chain(self._module.named_parameters(), self._module.named_buffers())
         return {name: tensor.detach() for name, tensor in state}
 
@@ -178,12 +247,27 @@ class Network:
         """Replaces all of the state, so that nothing passes from one user to the next."""
         self._gradient.reset()
         self.passes.clear()
-        for parameter in self._trainable:  # A hook may have frozen or hooked it.
-            parameter.requires_grad = True
-            for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
-                (hooks or {}).clear()
+        self._release()
+        self._selected = None
+        self._select("clean", "train")
+        for weight, (trains, hooks) in zip(self._weights, self._as_built, strict=True):
+            weight.requires_grad = trains  # A method may have frozen or hooked it.
+            for now, before in zip(_hooks(weight), hooks, strict=True):
+                now.clear()
+                now.update(before)
         for name, tensor in self.tensors().items():
             tensor.copy_(state[name])
+        if self.handling.plain:  # For the hooks by which a module learns of new weights.
+            self._module.load_state_dict(self._module.state_dict())
 
     def place(self, arrays: Arrays) -> dict[str, Tensor]:
         return {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
+
+
+def _hooks(weight: Tensor) -> list[dict[int, Any]]:
+    hooks = weight._backward_hooks, weight._post_accumulate_grad_hooks
+    return [{} if each is None else each for each in hooks]
+
+
+def _has_own_modes(module: nn.Module) -> bool:
+    return (type(module).train, type(module).eval) != (nn.Module.train, nn.Module.eval)

@@ -1,15 +1,19 @@
 """From the `model` setting to the function that builds it."""
 
-import copy
 import pkgutil
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 
+import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from fedrbn_ray.config.catalogue import MODELS
+from fedrbn_ray.config.catalogue import MODELS, TIMM
+from fedrbn_ray.models.copying import copy_module, share_state
+from fedrbn_ray.models.zoo import timm_model, torchvision_model
 from fedrbn_ray.utils import plugins
-from fedrbn_ray.utils.errors import InputError, unknown
+from fedrbn_ray.utils.errors import InputError
 
 
 def architecture(model: str, num_classes: int, image_size: int) -> Callable[[], nn.Module]:
@@ -17,7 +21,8 @@ def architecture(model: str, num_classes: int, image_size: int) -> Callable[[], 
         return partial(pkgutil.resolve_name(MODELS[model]), num_classes, image_size)
     if plugins.is_reference(model):
         return partial(_own, model, num_classes)
-    return partial(_torchvision, model, num_classes, image_size)
+    build = timm_model if model.startswith(TIMM) else torchvision_model
+    return partial(build, model, num_classes, image_size)
 
 
 def _own(reference: str, num_classes: int) -> nn.Module:
@@ -27,19 +32,14 @@ def _own(reference: str, num_classes: int) -> nn.Module:
     module = factory(num_classes=num_classes)
     if not isinstance(module, nn.Module):
         raise InputError(f"{reference} must return a torch.nn.Module, not {type(module).__name__}")
-    return copy.deepcopy(module)  # It may hand out the same layers every time.
+    # A lazy BN is no BatchNorm yet, and would silently stay single.
+    if any(map(is_lazy, chain(module.parameters(), module.buffers()))):
+        raise InputError("the model has lazy layers; call it once before returning it")
+    # Copied only if it must be: a hook that names a layer would go on naming the original.
+    return copy_module(module) if _reuses_layers(factory, num_classes) else module
 
 
-def _torchvision(model: str, num_classes: int, image_size: int) -> nn.Module:
-    from torchvision import models  # Late, since it takes every actor seconds.
-
-    name, names = model.lower().replace("-", "_"), models.list_models(module=models)
-    if name not in names:
-        others = "torchvision's classifiers, such as resnet18, or give module:factory"
-        advice = f"choose from {', '.join(MODELS)} and {others}"
-        raise InputError(unknown("model", model, [*MODELS, *names], advice))
-    options: dict[str, int] = {"image_size": image_size} if name.startswith("vit_") else {}
-    if name in ("googlenet", "inception_v3"):  # Their extra heads would return several logits.
-        options = {"aux_logits": False, "init_weights": True}
-    module: nn.Module = models.get_model(name, weights=None, num_classes=num_classes, **options)
-    return module
+@lru_cache(16)
+def _reuses_layers(factory: Callable[..., nn.Module], num_classes: int) -> bool:
+    with torch.random.fork_rng(()):
+        return share_state(factory(num_classes=num_classes), factory(num_classes=num_classes))

@@ -1,10 +1,12 @@
-"""A planned trial, and who is told of its progress. Plain data, which needs no torch."""
+"""A planned trial, and who is told of its progress."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.reports import FinalReport, RoundReport
+from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.utils.plugins import is_reference
 
 
@@ -35,6 +37,9 @@ class Trial:
     image_costs: tuple[int, int]  # The MACs of one image, for an ST user and an AT user.
     weight_bytes: int
     extendable: bool  # Its first rounds do not depend on how many there are.
+    handling: Handling = field(default_factory=Handling)
+    start: InitialWeights | None = None
+    notes: tuple[str, ...] = ()  # On its model, for its results.
 
     @property
     def test_bns(self) -> list[str | None]:

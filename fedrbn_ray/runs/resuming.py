@@ -34,6 +34,8 @@ def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -
         match = new.get(name) or min(new.values(), key=lambda t: len(_changes(trial, t, done)))
         if changes := _changes(trial, match, done):
             return f"for {name}, {', and '.join(changes)}"
+        if trial.get("init_digest") != match["init_digest"]:
+            return f"the weights of --init-from {trial['settings']['init_from']} have changed"
         if done and not match["extendable"] and match["settings"]["rounds"] != rounds:
             return f"{name} has a schedule or ASHA, so its number of rounds cannot change"
         if name not in new or _points(trial) != _points(match):

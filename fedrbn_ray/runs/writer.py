@@ -95,6 +95,8 @@ class RunWriter(Observer):
             "users": trial.users,
             "at_users": trial.at_users,
             "extendable": trial.extendable,
+            "handling": trial.handling._asdict(),
+            "init_digest": trial.start and trial.start.digest,
             "points": [point._asdict() for point in trial.points],
         }
 
@@ -195,7 +197,7 @@ class RunWriter(Observer):
             self.validations.setdefault(row["trial"], {})[int(row["round"])] = score
 
     def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None:
-        notes = list(report.notes)
+        notes = [*trial.notes, *report.notes]
         on_cpu = [actor for actor in actors if actor.device == "cpu"]
         if any(actor.gpus for actor in on_cpu):
             notes.append("the actors held GPUs that CUDA could not use, and ran on the CPU")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import ray
 import torch
@@ -12,6 +13,7 @@ from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.client import Accumulator, Client
 from fedrbn_ray.federated.messages import AttackTask, Broadcast, EvalTask, TrainTask, Update
 from fedrbn_ray.federated.reports import AttackResult, Score
+from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.runs.records import Placement
 from fedrbn_ray.utils.plugins import OwnCode
 
@@ -25,11 +27,11 @@ class ClientActor(Client):
         super().__init__(dataset, use_device(cuda=bool(ray.get_gpu_ids())))
         self._open: tuple[Hashable, Accumulator] | None = None
 
-    def work(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> None:
+    def work(self, broadcast: Broadcast, frozen: Arrays, tasks: Sequence[TrainTask]) -> None:
         key = broadcast.spec.id, broadcast.round
         with explained():
             if self._open is None or self._open[0] != key:  # A failed trial leaves its sum open.
-                self._open = key, self.begin(broadcast)
+                self._open = key, self.begin(replace(broadcast, frozen=frozen))
             self._open[1].train(tasks)
 
     def hand_in(self) -> Update:
@@ -37,13 +39,17 @@ class ClientActor(Client):
         (_, accumulator), self._open = self._open, None
         return accumulator.update()
 
-    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
+    def scores(
+        self, sent: Broadcast, frozen: Arrays, tasks: Sequence[EvalTask]
+    ) -> dict[int, Score]:
         with explained():
-            return super().evaluate(broadcast, tasks)
+            return self.evaluate(replace(sent, frozen=frozen), tasks)
 
-    def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> list[AttackResult]:
+    def attacks(
+        self, sent: Broadcast, frozen: Arrays, tasks: Sequence[AttackTask]
+    ) -> list[AttackResult]:
         with explained():
-            return list(super().attack(broadcast, tasks))
+            return list(self.attack(replace(sent, frozen=frozen), tasks))
 
     def placement(self) -> Placement:
         context = ray.get_runtime_context()

@@ -18,6 +18,7 @@ from fedrbn_ray.backends.sizing import Sizing, chunks
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.messages import AttackTask, Broadcast, EvalTask, TrainTask, Update
 from fedrbn_ray.federated.reports import AttackResult, Score
+from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.runs.records import Placement
 from fedrbn_ray.utils.plugins import OwnCode
 
@@ -46,6 +47,7 @@ class ActorPool:
     ) -> None:
         self._sizing, self._dataset, self._code, self._notify = sizing, dataset, code, notify
         self._device: tuple[str, int] | None = None
+        self._frozen: tuple[Arrays, ray.ObjectRef[Arrays]] = {}, ray.put({})
         self._members = [self._start(bundle, losses=0) for bundle in range(sizing.actors)]
         deadline = time.monotonic() + _SECONDS_FOR_ALL
         while any(member.starting for member in self._members):
@@ -63,12 +65,12 @@ class ActorPool:
         return [replace(update, users=deepcopy(update.users)) for update in updates]
 
     def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Score]:
-        answers = self._assign("evaluate", broadcast, tasks, self._chunks(tasks))
+        answers = self._assign("scores", broadcast, tasks, self._chunks(tasks))
         return {user: score for scores in answers for user, score in scores.items()}
 
     def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> Iterator[AttackResult]:
         """One task at a time, as each may take minutes and is worth saving."""
-        for results in self._assign("attack", broadcast, tasks, [[k] for k in range(len(tasks))]):
+        for results in self._assign("attacks", broadcast, tasks, [[k] for k in range(len(tasks))]):
             yield from results
 
     def close(self) -> None:
@@ -82,7 +84,8 @@ class ActorPool:
         self, call: str, broadcast: Broadcast, tasks: Sequence[Any], assigned: list[list[int]]
     ) -> Iterator[Any]:
         """A call that answers None leaves its work in the actor, until `hand_in` hands it in."""
-        stored = ray.put(broadcast)  # Once, however many actors read it.
+        # Once, however many actors read them.
+        stored = ray.put(replace(broadcast, frozen={})), self._stored_frozen(broadcast.frozen)
         queue = deque(assigned)
         held: dict[_Member, list[list[int]]] = {}
         calls: dict[ray.ObjectRef[Any], _Member] = {}
@@ -92,7 +95,7 @@ class ActorPool:
                 if queue:
                     held.setdefault(member, []).append(chunk := queue.popleft())
                     work = [tasks[index] for index in chunk]
-                    calls[getattr(member.actor, call).remote(stored, work)] = member
+                    calls[getattr(member.actor, call).remote(*stored, work)] = member
                 elif member in held:  # At once, while the others still train.
                     calls[member.actor.hand_in.remote()] = member
             if answered := self._wait(calls):
@@ -100,6 +103,13 @@ class ActorPool:
                 yield answered[1]
             for dead in held.keys() - set(self._members):
                 queue.extendleft(held.pop(dead))
+
+    def _stored_frozen(self, frozen: Arrays) -> "ray.ObjectRef[Arrays]":
+        """The same object from round to round, so that each node fetches it once."""
+        known, stored = self._frozen
+        if known.keys() != frozen.keys() or any(known[n] is not frozen[n] for n in frozen):
+            self._frozen = frozen, (stored := ray.put(frozen))
+        return stored
 
     def _wait(
         self, calls: "dict[ray.ObjectRef[Any], _Member]", seconds: float | None = None

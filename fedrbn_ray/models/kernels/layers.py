@@ -33,6 +33,7 @@ def _plain(module: object, kind: type[_Kind]) -> TypeGuard[_Kind]:
         and "forward" not in vars(module)
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (module._backward_hooks or module._backward_pre_hooks)
+        and not any(p._backward_hooks for p in module.parameters(recurse=False))
     )
 
 
@@ -40,10 +41,15 @@ def _plain_conv(module: object) -> TypeGuard[nn.Conv2d]:
     return _plain(module, nn.Conv2d) and module.padding_mode == "zeros"
 
 
-def _in_order(module: nn.Module) -> list[nn.Module]:
+def _foldable(bn: object) -> TypeGuard[nn.BatchNorm2d]:
+    return _plain(bn, nn.BatchNorm2d) and not bn.training and bn.running_mean is not None
+
+
+def in_order(module: nn.Module) -> list[nn.Module]:
+    """The parts that run one after another. Any but a plain `nn.Sequential` is one part."""
     if not _plain(module, nn.Sequential):
         return [module]
-    layers = [layer for child in module for layer in _in_order(child)]
+    layers = [layer for child in module for layer in in_order(child)]
     for place in range(len(layers) - 1):
         first, second = layers[place : place + 2]
         # The two commute, and pooling first leaves ReLU a quarter of the work.
@@ -63,19 +69,19 @@ def training_layers(module: nn.Module, gradient: Gradient) -> list[Layer]:
             return lambda x: _convolution(layer, layer.weight, layer.bias, x, fixed=False)(x)
         return partial(gradient.linear, layer) if _plain(layer, nn.Linear) else layer
 
-    return [fast(layer) for layer in _in_order(module)]
+    return [fast(layer) for layer in in_order(module)]
 
 
 @torch.no_grad()
 def fixed_layers(module: nn.Module, cpu_kernels: bool) -> list[Layer]:
     """Layers that, in turn, compute what `module` does in evaluation mode, as it is now."""
     layers: list[Layer] = []
-    pending = _in_order(module)
+    pending = in_order(module)
     while pending:
         layer = pending.pop(0)
         if _plain_conv(layer):
             weight, bias = layer.weight, layer.bias
-            if pending and _plain(bn := pending[0], nn.BatchNorm2d):
+            if pending and _foldable(bn := pending[0]):
                 assert bn.running_mean is not None and bn.running_var is not None
                 folded = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
                 weight, bias = fuse_conv_bn_weights(weight, bias, *folded)

@@ -77,7 +77,7 @@ def test_a_reused_trial_gives_what_training_it_would(copy, digits, tmp_path):
 
 def matches(runs, data, flags=None, **changes):
     listing = list_data(str(data))
-    planner = Planner(listing.domains, len(listing.classes), listing.labels)
+    planner = Planner(listing.domains, listing.classes, listing.labels)
     (trial,) = planner.plan([make_settings(**FLAGS | {"data": str(data)} | (flags or {}))])
     fingerprint = manifest(runs[0])["data"]["fingerprint"]
     conditions = replace(Conditions(listing, fingerprint, "cpu"), **changes)

@@ -131,4 +131,4 @@ def test_macs_agrees_with_the_flop_counter_on_a_real_round(values):
 def test_a_shipped_models_layers_hold_all_of_its_macs(model):
     spec = TrialSpec.of(make_settings(model=model, image_size=64 if model == "alexnet" else 28), 10)
     counted = forward_macs(spec.network(), spec.settings.image_size)
-    assert model_facts(spec, 10).forward_macs == counted
+    assert model_facts(spec).forward_macs == counted

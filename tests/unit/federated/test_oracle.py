@@ -11,6 +11,7 @@ from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.messages import Broadcast, EvalTask
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.models.handling import Handling
 
 pytestmark = needs_shared("oracle.npz")
 
@@ -62,7 +63,11 @@ def test_matches_the_released_code(oracle, case, paths, request, record_property
         lr=0.05, batch_size=6, warmup_rounds=1, normalize="none", **CASES[case]
     )
     spec = TrialSpec(
-        settings, architecture, shuffle=False, random_start=False, fast=paths != "plain"
+        settings,
+        architecture,
+        shuffle=False,
+        random_start=False,
+        handling=Handling(plain=paths == "plain"),
     )
     client = Client(dataset)
     state = run_rounds(Federation(spec, users, client), 4)

@@ -142,9 +142,7 @@ def test_a_network_without_bn_trains_under_the_methods_that_need_none(digits, tm
 
 
 def test_attention_is_counted_and_shared_layers_are_not_converted_twice():
-    facts = model_facts(
-        TrialSpec.of(make_settings(model="own_code:attention", image_size=8), 10), 10
-    )
+    facts = model_facts(TrialSpec.of(make_settings(model="own_code:attention", image_size=8), 10))
     projections, scores, hidden = 24 * 8 * 32, 2 * 24 * 24 * 8, 24 * 2 * 8 * 16
     assert facts.forward_macs == projections + scores + hidden + 1920
     spec = TrialSpec.of(make_settings(model="own_code:always_the_same"), 10)

@@ -18,6 +18,7 @@ from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.config.catalogue import METHODS
 from fedrbn_ray.models.alexnet import alexnet
 from fedrbn_ray.models.digit_net import digit_net
+from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.kernels.dft_conv import DftConv
 from fedrbn_ray.models.kernels.image_conv import ImageConv
 from fedrbn_ray.models.kernels.layers import fixed_layers
@@ -88,12 +89,17 @@ def image_gradient(f, x, y):
 def test_the_shipped_models(factory, size, batch):
     torch.manual_seed(0)
     module, x, y = factory(10, size), torch.rand(batch, 3, size, size), torch.arange(batch) % 10
-    ours, plain = (Network(copy.deepcopy(module), True, fast=fast) for fast in (True, False))
+    ours, plain = (
+        Network(copy.deepcopy(module), True, Handling(plain=not fast)) for fast in (True, False)
+    )
     logits = [f.fixed("adv")(x) for f in (ours, plain)]
     assert (logits[0] - logits[1]).norm() < 1e-5 * logits[1].norm()
 
     # In float32, rounding tips a few ReLUs and maxima over, and gradients jump.
-    ours, plain = (Network(copy.deepcopy(module).double(), True, fast=on) for on in (True, False))
+    ours, plain = (
+        Network(copy.deepcopy(module).double(), True, handling=Handling(plain=not on))
+        for on in (True, False)
+    )
     assert_close(*(image_gradient(f, x.double(), y) for f in (ours, plain)), rtol=0, atol=1e-14)
     for f in (ours, plain):
         calibration_step(f, x.double(), y)
@@ -105,7 +111,9 @@ def test_the_attack_is_as_strong_in_float32():
     torch.manual_seed(0)
     module, x, y = digit_net(10, 28), torch.rand(16, 3, 28, 28), torch.arange(16) % 10
     x[:, :, :8] = 0  # As behind a digit, where the pooled values tie.
-    ours, plain = (Network(copy.deepcopy(module), True, fast=fast) for fast in (True, False))
+    ours, plain = (
+        Network(copy.deepcopy(module), True, Handling(plain=not fast)) for fast in (True, False)
+    )
     signs = [image_gradient(f, x, y)[:, :, 8:].sign() for f in (ours, plain)]
     assert (signs[0] == signs[1]).float().mean() > 0.99
     attacked = [PGD(8 / 255, 7, None)(f.fixed("adv"), x, y) for f in (ours, plain)]
@@ -123,7 +131,7 @@ def test_the_streamed_product_in_float32(batch):
 def test_the_digit_network_takes_the_fast_paths():
     x, y, counts = torch.rand(32, 3, 28, 28), torch.arange(32) % 10, []
     for fast in (True, False):
-        f = Network(digit_net(10, 28).double(), dual_bn=True, fast=fast)
+        f = Network(digit_net(10, 28).double(), True, Handling(plain=not fast))
         with FlopCounterMode(display=False) as counter:
             cross_entropy(f(x.double(), "clean", "train"), y).backward()
         counts.append(counter.get_total_flops())
@@ -141,7 +149,9 @@ def pair(every_fast_path):
     """The same network, with and without fast paths. One of its layers is used twice."""
     torch.manual_seed(0)
     module = nn.Sequential(toy_net(), *[nn.Linear(3, 3).double(), nn.Tanh()] * 2)
-    return [Network(copy.deepcopy(module), dual_bn=True, fast=fast) for fast in (True, False)]
+    return [
+        Network(copy.deepcopy(module), True, Handling(plain=not fast)) for fast in (True, False)
+    ]
 
 
 X, Y = torch.tensor(toy_data()[0].images[:6]), torch.arange(6) % 3
@@ -178,7 +188,9 @@ def test_frozen_weights_stay_and_shared_ones_count_once_in_the_norm(every_fast_p
     module = nn.Sequential(toy_net(), nn.Linear(3, 3), Squared(3, 3), nn.Linear(3, 3)).double()
     module[2].weight = module[1].weight
     module[0].fc1.weight.requires_grad_(False)
-    ours, plain = (Network(copy.deepcopy(module), True, fast=fast) for fast in (True, False))
+    ours, plain = (
+        Network(copy.deepcopy(module), True, Handling(plain=not fast)) for fast in (True, False)
+    )
     for f in (ours, plain):
         calibration_step(f, X, Y)
     assert_close(ours.tensors(), plain.tensors())

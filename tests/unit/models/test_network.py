@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from fedrbn_ray.models.digit_net import digit_net
+from fedrbn_ray.models.dual_bn import give_moving_averages
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.small import small
 from fedrbn_ray.utils.errors import InputError
@@ -87,15 +88,11 @@ def test_running_statistics_follow_the_momentum_rule():
 
 
 @pytest.mark.parametrize("options", [{"track_running_stats": False}, {"momentum": None}])
-def test_layers_without_a_moving_average_get_one(options):
-    f = Network(nn.Sequential(nn.BatchNorm1d(1, **options)), dual_bn=True)
+def test_layers_without_a_moving_average_get_one_for_dual_bn(options):
+    give_moving_averages(module := nn.Sequential(nn.BatchNorm1d(1, **options)))
+    f = Network(module, dual_bn=True)
     f(torch.tensor([[1.0], [5.0]]), "clean", "train")
     assert f.tensors()["0.clean_mean"].item() == pytest.approx(0.3)
-
-
-def test_lazy_layers_are_refused():
-    with pytest.raises(InputError, match="lazy"):
-        Network(around(nn.LazyBatchNorm2d()), dual_bn=True)
 
 
 def test_without_dual_bn_both_names_mean_the_same_statistics():

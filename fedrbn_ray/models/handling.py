@@ -1,0 +1,21 @@
+"""How a model must be run. The checks before a run find it out, and the manifest keeps it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fedrbn_ray.models.interface import Normalization
+
+
+class Handling(NamedTuple):
+    # The model's own or its initial weights', which stands for the setting.
+    normalization: Normalization | None = None
+    grey: bool = False  # It takes one channel.
+    pairs: bool = False  # It cannot take a lone image, which is therefore sent in twice.
+    plain: bool = False  # No fast path, and `load_state_dict` sees every change of user.
+    rebuild: bool = False  # It counts in attributes, which must not reach the next user.
+
+    @classmethod
+    def stored(cls, trial: Mapping[str, Any]) -> "Handling":
+        handling = cls(**trial.get("handling", {}))
+        given = handling.normalization
+        return handling._replace(normalization=given and Normalization.of(*given))
