@@ -180,6 +180,10 @@ class HalfFedRBN(Method):
     propagates = True
 
 
+def lazy(num_classes):
+    return nn.Sequential(nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(num_classes))
+
+
 def no_bn(num_classes):
     return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, num_classes))
 
