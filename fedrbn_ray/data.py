@@ -1,4 +1,4 @@
-"""Fetch the paper's data, or show what a data set holds."""
+"""Fetch the paper's data or CIFAR-10, or show what a data set holds."""
 
 import shlex
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from fedrbn_ray.utils.files import expanded
 def _parser() -> Parser:
     parser = Parser(prog="fedrbn data", description=__doc__)
     actions = parser.add_subparsers(dest="action", required=True)
-    fetch = actions.add_parser("fetch", help="download and unpack one of the paper's data sets")
+    fetch = actions.add_parser("fetch", help="download, check and unpack a data set")
     fetch.add_argument("name", type=str.lower, choices=ARCHIVES)
     fetch.add_argument("--out", type=Path, metavar="DIR", help="where to (default: data/NAME)")
     about = "archives that are on disk already, in place of their download"
@@ -21,6 +21,8 @@ def _parser() -> Parser:
         "--zip", type=Path, nargs="+", action="extend", default=[], metavar="FILE", help=about
     )
     fetch.add_argument("--mirror", metavar="URL", help="a web folder that holds the same archives")
+    about = "take archives whose hashes are not the published ones"
+    fetch.add_argument("--skip-hashes", action="store_true", help=about)
     show = actions.add_parser("show", help="count the images, and draw a contact sheet")
     show.add_argument("data", nargs="?", default="builtin", help="a folder (default: builtin)")
     about = "the PNG to write (default: %(default)s)"
@@ -37,7 +39,7 @@ def _run(argv: Sequence[str] | None = None) -> bool:
         show(arguments.data, expanded(arguments.sheet))
         return True
     folder = expanded(arguments.out or Path("data", arguments.name))
-    fetch(arguments.name, folder, arguments.zip, arguments.mirror)
+    fetch(arguments.name, folder, arguments.zip, arguments.mirror, not arguments.skip_hashes)
     show(str(folder), sheet=None)
     print(f"\nReady: --data {shlex.quote(str(folder))}")
     return True

@@ -36,6 +36,21 @@ ARCHIVES = {
         *(f"{_DOMAINNET}/groundtruth/{name}.zip" for name in ("clipart", "painting")),
         *(f"{_DOMAINNET}/{name}.zip" for name in ("infograph", "quickdraw", "real", "sketch")),
     ],
+    "cifar10": ["https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"],
+}
+# None is known for FedBN's other two archives, which have only the one that their host sends.
+HASHES = {
+    # FusedSpaceFed's notes on FedBN's Digits give this from Hugging Face's LFS record, at 0b6cd64.
+    "digit_dataset.zip": "sha256:6c006e41ce16404aab520895a5c510166453c8b58ed2e7eb7e23e133e1fa4221",
+    # From TensorFlow Datasets: image_classification/domainnet/checksums.tsv, at 90b6623.
+    "clipart.zip": "sha256:f8f248a3e8bbc9868c523ae24e6601b4c2ad102afc60c0efeb4f3255df22354d",
+    "painting.zip": "sha256:fa47e6d405503ea0286cabd767f176bd30e988b63ddd7b9db16cf030c9770015",
+    "infograph.zip": "sha256:891e14f476317e97b6f06d6498c11d0a5b8d0c8b57210765ed9beb072da611fa",
+    "quickdraw.zip": "sha256:9f37df2a8c3733703dbb35ad9964202a65f675ca30137756457537536b485d84",
+    "real.zip": "sha256:d7fe010b430c5b510f85d657d38c4a1924822695fabea4fef57bd00dba251d63",
+    "sketch.zip": "sha256:23a7dbae7016b343e934399beaa8a68728fb5e570ebe2c71df9b75cf91c499fc",
+    # From torchvision 0.29's datasets/cifar.py, as is the address.
+    "cifar-10-python.tar.gz": "md5:c58f30108f718f92721af3b95e74349a",
 }
 
 

@@ -16,7 +16,7 @@ class TooLargeError(InputError):
 
 
 class DamagedArchiveError(InputError):
-    """A file is no zip, or fails its checksums."""
+    """A file is no archive, or fails its checksums."""
 
 
 class DownloadError(Exception):

@@ -1,1 +1,1 @@
-"""Fetching the paper's data from its public homes."""
+"""Fetching data sets from their public homes."""

@@ -4,31 +4,40 @@ import json
 from collections.abc import Container, Sequence
 from pathlib import Path
 
-from fedrbn_ray.config.catalogue import ARCHIVES
+from fedrbn_ray.config.catalogue import ARCHIVES, HASHES
 from fedrbn_ray.datasets.fetch.download import download
+from fedrbn_ray.datasets.fetch.hashes import check_hash
 from fedrbn_ray.datasets.fetch.unpack import unpack
 from fedrbn_ray.datasets.loading import list_data
 from fedrbn_ray.utils.errors import DamagedArchiveError, DownloadError, InputError, unknown
 from fedrbn_ray.utils.files import write_atomically
 
 
-def fetch(name: str, folder: Path, zips: Sequence[Path], mirror: str | None) -> None:
+def fetch(
+    name: str, folder: Path, zips: Sequence[Path], mirror: str | None, verify: bool = True
+) -> None:
     urls = {url.rpartition("/")[2]: url for url in ARCHIVES[name]}
     if mirror is not None:
         if not mirror.startswith(("http://", "https://")):
             raise InputError(f"--mirror is {mirror!r}, but must start with http:// or https://")
         urls = {archive: f"{mirror.rstrip('/')}/{archive}" for archive in urls}
     on_disk = _match(zips, list(urls))
+    for archive, path in on_disk.items() if verify else ():  # Before hours of downloading.
+        try:
+            check_hash(path, HASHES.get(archive), path)
+        except DamagedArchiveError as error:
+            advice = f"get {archive} again, or pass --skip-hashes if you trust this one"
+            raise InputError(f"{error}; {advice}") from None
     first, *photo_archives = urls
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _install(urls[first], on_disk.get(first), folder, folder)
+        _install(urls[first], on_disk.get(first), verify, folder, folder)
         if photo_archives:
             # The lists name 10 of DomainNet's 345 classes.
             listed = list_data(str(folder)).images
             only, root = set(listed), listed[0].parents[2]
             for archive in photo_archives:
-                _install(urls[archive], on_disk.get(archive), folder, root, only)
+                _install(urls[archive], on_disk.get(archive), verify, folder, root, only)
     except OSError as error:
         raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
 
@@ -46,21 +55,26 @@ def _match(zips: Sequence[Path], archives: list[str]) -> dict[str, Path]:
 
 
 def _install(
-    url: str, on_disk: Path | None, folder: Path, into: Path, only: Container[Path] | None = None
+    url: str,
+    on_disk: Path | None,
+    verify: bool,
+    folder: Path,
+    into: Path,
+    only: Container[Path] | None = None,
 ) -> None:
     fetched = folder / ".downloads" / url.rpartition("/")[2]
     record = fetched.with_suffix(".json")
+    tar = fetched.name.endswith(".tar.gz")
     if on_disk:
-        files = unpack(on_disk, into, only)
+        files = unpack(on_disk, into, only, tar)
     elif record.exists() and all(
         (into / name).exists() for name in json.loads(record.read_bytes())
     ):
         return
     else:
-        if not fetched.exists():
-            download(url, fetched)
+        download(url, fetched, verify)
         try:
-            files = unpack(fetched, into, only)
+            files = unpack(fetched, into, only, tar)
         except DamagedArchiveError as error:
             fetched.unlink()
             advice = "it was deleted, so the same command fetches it anew"
