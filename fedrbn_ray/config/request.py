@@ -1,8 +1,11 @@
 """Layering: a flag beats the settings file, which beats the space, which beats the preset."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fedrbn_ray.config.domain_readings import Readings, meaning
+from fedrbn_ray.config.domains import Selection
 from fedrbn_ray.config.files import check_keys, read_mapping
 from fedrbn_ray.config.layers import FLAGS, Layer, validate
 from fedrbn_ray.config.presets import PRESETS
@@ -41,21 +44,44 @@ class Request:
         size = seeds * sum(self.searching.samples if random_axes(p) else 1 for p in self.grid)
         if size > MAX_TRIALS:
             raise InputError(f"{size:,} trials, and a sweep may have {MAX_TRIALS:,}")
-        # Every point of the grids, with each of its random axes at each of its ends.
-        ends = [end for point in self.grid for end in _extremes(point)]
-        self.extremes = [settings for end in ends for settings in self.settings(end)]
+        self._readings: Readings | None = None
+        self._resuming = False
+        self.notes: set[str] = set()
+        self.extremes = self._extremes()
         if seeds > 1 and len({settings.seed for settings in self.extremes[::seeds]}) > 1:
             raise InputError("the space sweeps seed already, so --seeds cannot be added to it")
+
+    def use_domains(self, domains: Sequence[str], resuming: bool) -> None:
+        """From here on, `at_domains` is read against the data's own names."""
+        self._readings, self._resuming = Readings(domains), resuming
+        self.extremes = self._extremes()
 
     def settings(self, point: dict[str, Any]) -> list[Settings]:
         """A point whose random axes are drawn, with every seed."""
         space = Layer(point, str(self.space.path) if self.space else FLAGS)
         layers = [Layer(PRESETS[self.launch.preset]), space, *self._given]
         settings = validate(Settings, layers, without=_LAUNCH)
+        own = self._given if self.space and self.space.builtin else [space, *self._given]
+        typed = [layer.values["at_domains"] for layer in own if "at_domains" in layer.values]
+        # A preset or a built-in space never means a name.
+        if self._readings and typed:
+            at_domains = self._read(self._readings, typed[-1])
+            settings = settings.model_copy(update={"at_domains": at_domains})
         return [settings.model_copy(update={"seed": settings.seed + n}) for n in range(self._seeds)]
 
+    def _read(self, readings: Readings, typed: Any) -> Selection:
+        # The command that began a run must resume it. The manifest then refuses any other meaning.
+        if self._resuming and len(several := readings.of(typed)) > 1:
+            self.notes.add(f"to resume, at_domains {typed!r} is read as {meaning(several[0])}")
+            return several[0]
+        return readings.only(typed)
 
-def _extremes(point: dict[str, Any]) -> list[dict[str, Any]]:
+    def _extremes(self) -> list[Settings]:
+        """Every point of the grids, with each of its random axes at each of its ends."""
+        return [each for point in self.grid for end in _ends(point) for each in self.settings(end)]
+
+
+def _ends(point: dict[str, Any]) -> list[dict[str, Any]]:
     axes = random_axes(point).items()
     return [
         point | {key: axis.values[place % len(axis.values)] for key, axis in axes}

@@ -11,8 +11,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fedrbn_ray.config.catalogue import METHODS, MODELS
+from fedrbn_ray.config.domains import Domains
 from fedrbn_ray.config.presets import PRESETS
-from fedrbn_ray.config.values import CountOrAll, Domains, Real, Whole, one_of
+from fedrbn_ray.config.values import CountOrAll, Real, Whole, one_of
 
 BUILTIN = "builtin"
 # What a method's own settings start with, so that no later setting of ours can take their names.
@@ -107,7 +108,8 @@ class Settings(Schema):
     at_domains: Domains = setting(
         "users",
         "all",
-        "domains with AT users: all, the first N, up-to-N, each, or names joined by commas",
+        "domains with AT users: all, the first N, up-to-N, each, or names joined by commas; "
+        "a name such as 02 or a,b goes in double quotes, as in '\"02\"'",
     )
 
     data: str = setting("data", "builtin", f"{BUILTIN}, or a folder of domains", min_length=1)

@@ -46,19 +46,6 @@ def _count_or_all(value: Any) -> Any:
     return int(whole[1])
 
 
-def _domains(value: Any) -> Any:
-    if isinstance(value, str) and not value.strip().isdecimal():
-        if re.fullmatch(r"all|each|up-to-[1-9][0-9]*", word := value.strip().lower()):
-            return word
-        value = value.split(",")
-    if not isinstance(value, list | tuple):
-        return _count_or_all(value)
-    names = sorted({str(name).strip() for name in value} - {""})
-    if not names:
-        raise ValueError("must name at least one domain")
-    return tuple(names)
-
-
 def one_of(kind: str, choices: Collection[str], or_else: str | None = None) -> BeforeValidator:
     """Any other name that matches the pattern `or_else` passes as it is."""
 
@@ -85,7 +72,6 @@ def validation_problem(errors: ValidationError) -> str:
 Whole = Annotated[int, BeforeValidator(_not_boolean), AfterValidator(_not_vast)]
 Real = Annotated[float, BeforeValidator(parse_real)]
 CountOrAll = Annotated[int | str, BeforeValidator(_count_or_all)]
-Domains = Annotated[int | str | tuple[str, ...], BeforeValidator(_domains)]
 
 
 def limit(count: int | str, available: int) -> int:

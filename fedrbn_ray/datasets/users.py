@@ -1,17 +1,17 @@
 """Dividing each domain among its users, and choosing who can afford adversarial training."""
 
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrbn_ray.config.domain_readings import Readings
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.config.values import limit, nearest
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.label_skew import owners
-from fedrbn_ray.utils.errors import InputError, unknown
+from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.randomness import stream
 
 Rows = NDArray[np.int64]
@@ -37,7 +37,7 @@ def make_users(
     count = settings.users_per_domain
     at_count = max(nearest(settings.at_ratio, count), settings.at_ratio > 0)
     splits = {domain.name: _splits(domain, settings) for domain in domains}
-    _check_capacity(splits, settings)
+    _check_capacity(domains, splits, settings)
     users: list[User] = []
     for name, rows in splits.items():
         for place, (train, val, test) in enumerate(_shares(name, *rows, settings, labels)):
@@ -45,30 +45,15 @@ def make_users(
             users.append(User(len(users), name, at, train, val, test))
     drawn = settings.users_per_round
     if isinstance(drawn, int) and drawn > len(users):
-        raise InputError(f"users_per_round is {drawn}, but there are {len(users)} users")
+        raise InputError(
+            f"users_per_round is {drawn}, but there are {len(users)} users; lower it, or raise "
+            "users_per_domain"
+        )
     return users
 
 
 def at_domain_names(domains: Sequence[Domain], settings: Settings) -> list[str]:
-    names, wanted = [domain.name for domain in domains], settings.at_domains
-    if isinstance(wanted, tuple):
-        # macOS decomposes the accents in file names, and a keyboard does not.
-        typed = {unicodedata.normalize("NFC", name): name for name in names}
-        wanted = tuple(name if name in names else typed.get(name, name) for name in wanted)
-        for name in wanted:
-            if name not in names:
-                raise InputError(f"at_domains: {unknown('domain', name, names)}")
-        return [name for name in names if name in wanted]
-    if isinstance(wanted, str):
-        return names if wanted == "all" else names[: int(wanted.removeprefix("up-to-"))]
-    if str(wanted) in names and names[:wanted] != [str(wanted)]:
-        raise InputError(
-            f"at_domains is {wanted}, which is also a domain's name; write 'up-to-{wanted}' for "
-            f"the first {wanted}, or '{wanted},' for that one"
-        )
-    if wanted > len(names):
-        raise InputError(f"at_domains is {wanted}, but the data has {len(names)} domains")
-    return names[:wanted]
+    return Readings([domain.name for domain in domains]).chosen(settings.at_domains)
 
 
 def _shares(
@@ -112,7 +97,9 @@ def _splits(domain: Domain, settings: Settings) -> tuple[Rows, Rows, Rows]:
     )
 
 
-def _check_capacity(splits: dict[str, tuple[Rows, Rows, Rows]], settings: Settings) -> None:
+def _check_capacity(
+    domains: Sequence[Domain], splits: dict[str, tuple[Rows, Rows, Rows]], settings: Settings
+) -> None:
     needs = {"training": _LEAST_TRAIN, "validation": 1 if settings.eval_every else 0, "test": 1}
     most, name, kind, images = min(
         (len(rows) // needs[kind], name, kind, len(rows))
@@ -121,7 +108,24 @@ def _check_capacity(splits: dict[str, tuple[Rows, Rows, Rows]], settings: Settin
         if needs[kind]
     )
     if settings.users_per_domain > most:
+        domain = next(domain for domain in domains if domain.name == name)
+        remedies = [f"lower users_per_domain to {most}"] if most else []
+        remedies += _ways_to_more(kind, images, domain, settings)
         raise InputError(
-            f"users_per_domain is {settings.users_per_domain}, but {most} is the limit: "
-            f"{name} has {images} {kind} images, and a user needs {needs[kind]}"
+            f"users_per_domain is {settings.users_per_domain}, but {most} is the limit: {name} has "
+            f"{images} {kind} images, and a user needs {needs[kind]}; {', or '.join(remedies)}"
         )
+
+
+def _ways_to_more(kind: str, images: int, domain: Domain, settings: Settings) -> list[str]:
+    """Only those that would give the domain more images of this kind."""
+    cap = {"training": "max_train", "validation": "max_val", "test": "max_test"}[kind]
+    unvalidated = ["set eval_every to 0"] if kind == "validation" else []
+    if getattr(settings, cap) == images and not (kind == "test" and images == len(domain.test)):
+        return [f"raise {cap}", *unvalidated]
+    if kind == "test":
+        return [f"give {domain.name} more test images"]
+    pool = limit(settings.pool_images, len(domain.pool))
+    more = "raise pool_images" if pool < len(domain.pool) else f"give {domain.name} more images"
+    enough = pool >= (_LEAST_TRAIN + bool(settings.eval_every)) * settings.users_per_domain
+    return ["lower val_ratio"] if kind == "training" and enough else [more, *unvalidated]

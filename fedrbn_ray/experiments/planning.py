@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fedrbn_ray.config.catalogue import PAPER_METHODS
+from fedrbn_ray.config.domains import from_column, to_column
 from fedrbn_ray.config.schema import MAKES_USERS, OWN, Settings, switched_off
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import Rows, User, at_domain_names, make_users
@@ -49,8 +50,10 @@ class Planner:
         num_classes: int,
         labels: Rows | None = None,
         named: Collection[str] = (),
+        resumed: Collection[str] = (),
     ) -> None:
         self._domains, self._labels, self._named = domains, labels, named
+        self._resumed = set(resumed)  # The names of the stored run's trials.
         self.costs = Costs(num_classes)
         self._trials: dict[Hashable, Trial] = {}
         self._keys: dict[str, list[Hashable]] = {}  # By point.
@@ -62,7 +65,11 @@ class Planner:
             if repr(point) not in self._keys:
                 variants = _with_each_domain(settings, self._domains)
                 self._keys[repr(point)] = [self._add(each) for each in variants]
-        names = _names([trial.effective for trial in self._trials.values()], self._named)
+        effective = [trial.effective for trial in self._trials.values()]
+        names = _names(effective, self._named)
+        if self._resumed.difference(names):  # Release 0.4 quoted no domain.
+            unquoted = _names([_unquoted(each, self._domains) for each in effective], self._named)
+            names = unquoted if self._resumed.issubset(unquoted) else names
         for key, name in zip(self._trials, names, strict=True):
             self._trials[key] = replace(self._trials[key], name=name)
         return list(self._trials.values())
@@ -118,9 +125,14 @@ def _with_each_domain(settings: Settings, domains: Sequence[Domain]) -> list[Set
 
 def _asked(method: Method, settings: Settings, domains: Sequence[Domain]) -> dict[str, Any]:
     unread = registry.unread_settings(method, settings) | switched_off(settings.model_dump())
-    names = at_domain_names(domains, settings)
-    at_domains = "all" if len(names) == len(domains) else ",".join(names)
+    at_domains = to_column(at_domain_names(domains, settings), [d.name for d in domains])
     return settings.model_dump() | {"at_domains": at_domains} | dict.fromkeys(unread)
+
+
+def _unquoted(effective: dict[str, Any], domains: Sequence[Domain]) -> dict[str, Any]:
+    if (column := effective["at_domains"]) in (None, "all"):
+        return effective
+    return effective | {"at_domains": ",".join(from_column(column, [d.name for d in domains]))}
 
 
 def _test_bn(method: Method, settings: Settings, at_users: int, ignored: set[str]) -> str | None:

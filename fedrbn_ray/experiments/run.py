@@ -44,15 +44,19 @@ def run_experiment(
     out = launch.out or new_folder(space.name if space else "train")
     store = open_store(out)
     check_usable(store, resume)
-    if not space and first.at_domains == "each":
-        raise InputError("at_domains 'each' makes a trial for each domain, so it needs tune")
     check_search(request)
     for tracker in launch.trackers:
         require(tracker, f"--track {tracker}", extra=tracker)
     stored = store.read(MANIFEST) if resume else None
-    search = Search(request, parse_manifest(stored, store).get("search") if stored else None)
+    manifest = parse_manifest(stored, store) if stored else {}
+    search = Search(request, manifest.get("search"))
 
     listing = list_data(first.data)
+    request.use_domains([domain.name for domain in listing.domains], resuming=bool(stored))
+    for note in sorted(request.notes):
+        make_console().print(f"Note: {note}")
+    if not space and request.extremes[0].at_domains == "each":
+        raise InputError("at_domains 'each' makes a trial for each domain, so it needs tune")
     for pool_images in {settings.pool_images for settings in request.extremes}:
         listing.check_first(pool_images)
 
@@ -62,7 +66,7 @@ def run_experiment(
     from fedrbn_ray.utils.process_state import as_in_a_new_process
 
     with as_in_a_new_process(), ExitStack() as stack:
-        sweep = Sweep(request, search, listing)
+        sweep = Sweep(request, search, listing, manifest.get("trials", ()))
         backend = open_backend(launch, stack, request.extremes if sweep.asha else ())
         sizing = backend.size_trials(sweep.trials)
         if dry_run:

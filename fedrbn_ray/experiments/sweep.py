@@ -1,6 +1,6 @@
 """All trials of one command. A grid has them from the start, and a search adds them in waves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from statistics import fmean
@@ -42,7 +42,9 @@ def _reuse(match: Match, trial: Trial, folder: RunWriter, console: Console) -> l
 
 
 class Sweep:
-    def __init__(self, request: Request, search: Search, listing: Listing) -> None:
+    def __init__(
+        self, request: Request, search: Search, listing: Listing, resumed: Collection[str] = ()
+    ) -> None:
         self._request, self._search, self.listing = request, search, listing
         self.asha = request.searching.early_stopping == "asha"
         self._left_out: list[LeftOut] = []
@@ -52,7 +54,7 @@ class Sweep:
         data = listing.domains, len(listing.classes), listing.labels
         if search.named:  # Now, since a bad end of an axis might be drawn only hours later.
             Planner(*data).plan(request.extremes)
-        self._planner = Planner(*data, search.named)
+        self._planner = Planner(*data, search.named, resumed)
         self.trials = self._plan()
         names = (name for each in request.extremes for name in (each.method, each.model))
         self._digests = {name: plugin(name).digest for name in names if is_reference(name)}

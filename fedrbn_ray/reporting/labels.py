@@ -1,7 +1,9 @@
 """The paper's words for methods and settings."""
 
+import re
 from collections.abc import Collection, Sequence
 
+from fedrbn_ray.config.domains import from_column, quoted
 from fedrbn_ray.config.schema import OWN
 from fedrbn_ray.config.wording import value_text
 from fedrbn_ray.reporting.results import AT_SETTING, STUDY, Configuration, varied
@@ -53,10 +55,7 @@ def method_name(method: str) -> str:
 
 
 def at_domains(config: Configuration) -> list[str]:
-    wanted: str = config.settings["at_domains"]
-    if wanted == "all":
-        return config.domains
-    return [wanted] if wanted in config.domains else wanted.split(",")
+    return from_column(config.settings["at_domains"], config.domains)
 
 
 def at_share(config: Configuration) -> float:
@@ -65,8 +64,10 @@ def at_share(config: Configuration) -> float:
 
 
 def at_place(config: Configuration) -> str:
-    everywhere = config.settings["at_domains"] == "all"
-    return "every domain" if everywhere else ", ".join(at_domains(config))
+    if config.settings["at_domains"] == "all":
+        return "every domain"
+    unclear = re.compile(r'[,"]|^\s|\s$|^every domain$')
+    return ", ".join(quoted([n]) if unclear.search(n) else n for n in at_domains(config))
 
 
 def at_text(config: Configuration) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fedrbn_ray.config.catalogue import DOMAINS, benchmark_of
+from fedrbn_ray.config.domains import to_column
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.wording import value_text
 from fedrbn_ray.datasets.listing import DIGITS
@@ -33,7 +34,8 @@ def benchmark_for(config: Configuration) -> str:
 
 def column_of(config: Configuration) -> str | None:
     """Which of the paper's three AT settings this is: `all`, `20%` or `first`."""
-    columns = {(1, config.domains[0]): "first", (1, "all"): "all", (0.2, "all"): "20%"}
+    first = to_column(config.domains[:1], config.domains)
+    columns = {(1, first): "first", (1, "all"): "all", (0.2, "all"): "20%"}
     return columns.get(config.values(AT_SETTING))
 
 

@@ -12,7 +12,7 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset, Domain
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.runs.layout import FORMAT_VERSION, MANIFEST
-from fedrbn_ray.runs.migrations import LATER_SETTINGS, with_later_settings
+from fedrbn_ray.runs.migrations import LATER_SETTINGS, quote_at_domains, with_later_settings
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.source import SOURCE, source_digest
 
@@ -68,6 +68,7 @@ def parse_manifest(content: bytes, folder: object) -> dict[str, Any]:
                 point["settings"] = with_later_settings(point["settings"])
             _need(trial["points"], "test_bn")
             _need([each["settings"] for each in [trial, *trial["points"]]], *Settings.names())
+            quote_at_domains(trial, list(manifest["data"]["domains"]))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{folder}/{MANIFEST} is not the manifest of a run: {cause}") from None

@@ -1,8 +1,9 @@
 """What an earlier release stored, as this one would have written it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from fedrbn_ray.config.domains import parse_selection, selected, to_column
 from fedrbn_ray.config.schema import MAKES_USERS, Settings, switched_off
 from fedrbn_ray.runs.files import Row
 from fedrbn_ray.runs.layout import COLUMNS, RESULTS
@@ -19,6 +20,14 @@ def with_later_settings(read: Mapping[str, Any]) -> dict[str, Any]:
     return {**read} | {name: None if name in _UNREAD else _DEFAULTS[name] for name in lacking}
 
 
+def quote_at_domains(trial: Mapping[str, Any], domains: Sequence[str]) -> None:
+    """Release 0.4 wrote `a,b` for that domain too. The trial's own settings tell which it was."""
+    names = selected(parse_selection(trial["settings"]["at_domains"]), domains)
+    if names and trial["at_users"]:
+        for point in trial["points"]:
+            point["settings"]["at_domains"] = to_column(names, domains)
+
+
 def for_every_point(results: Iterable[Row], trials: Mapping[str, Any]) -> list[Row]:
     """Values of a setting that make the same users share a trial, and each gets its own row."""
     rows: dict[tuple[str, ...], Row] = {}
@@ -28,6 +37,8 @@ def for_every_point(results: Iterable[Row], trials: Mapping[str, Any]) -> list[R
         merged = [name for name in MAKES_USERS if len({each[name] for each in asked}) > 1]
         if not row["at_domains"]:  # Nobody is AT.
             merged = [name for name in merged if name != "at_domains"]
+        elif asked:  # As `quote_at_domains` spells it.
+            row["at_domains"] = asked[0]["at_domains"]
         for each in asked or [row]:
             values = {name: each[name] for name in merged}
             rows.setdefault((row["trial"], row["test_bn"], *values.values()), row | values)

@@ -96,8 +96,18 @@ def test_impossible_users_are_refused(values, message):
         users_of(**values)
 
 
-def test_a_count_that_is_also_a_domains_name_is_refused():
-    domains = [Domain(name, range(200), range(60)) for name in "123"]
-    with pytest.raises(InputError, match="also a domain's name"):
-        make_users(domains, make_settings(at_domains="2"))
-    assert {u.domain for u in make_users(domains, make_settings(at_domains="2,")) if u.at} == {"2"}
+@pytest.mark.parametrize(
+    ("values", "remedy", "mended"),
+    [
+        ({"max_train": 9}, "to 4, or raise max_train", {"max_train": 10}),
+        ({"max_test": 4}, "to 4, or raise max_test", {"users_per_domain": 4}),
+        ({"max_val": 4}, "raise max_val, or set eval_every to 0", {"eval_every": 0}),
+        ({"val_ratio": 0.999}, "needs 2; lower val_ratio", {"val_ratio": 0.9}),
+        ({"pool_images": 1, "eval_every": 0}, "needs 2; raise pool_images", {"pool_images": 12}),
+        ({"users_per_domain": 61}, "or give a more test images", {"users_per_domain": 60}),
+    ],
+)
+def test_too_few_images_name_a_remedy_that_works(values, remedy, mended):
+    with pytest.raises(InputError, match=f"{remedy}$"):
+        users_of(**values)
+    assert users_of(**values | mended)
