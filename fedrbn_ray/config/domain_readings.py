@@ -26,6 +26,7 @@ class Readings:
             for spelling in (name, quoted([name])):
                 self._by_spelling[composed(spelling)].append(name)
         self._most_commas = max(name.count(",") for name in domains)
+        self._padded = any(re.fullmatch(r"0\d+", name) for name in domains)
 
     def only(self, typed: Any) -> Selection:
         """The one reading of a value that `parse_selection` takes."""
@@ -37,6 +38,18 @@ class Readings:
                 f"write {', or '.join(ways)}"
             )
         self.chosen(first)
+        text = str(typed).strip()
+        # Where names are padded with zeros, `04` is a name even if there is no such domain.
+        if (
+            isinstance(first, int)
+            and text.startswith("0")
+            and self._padded
+            and not self._spelt(text)
+        ):
+            raise InputError(
+                f"at_domains is {typed!r}, which looks like a name, but is no domain's; write "
+                f"{self._spelling(first)} for {meaning(first)}, or choose from {self._choices()}"
+            )
         return first
 
     def of(self, typed: Any) -> list[Selection]:
@@ -60,8 +73,7 @@ class Readings:
     def chosen(self, selection: Selection) -> list[str]:
         if names := selected(selection, self._domains):
             return names
-        spellings = [self._spelling((name,)) for name in self._domains[:_MOST_LISTED]]
-        choices = listed([*spellings, *self._domains[_MOST_LISTED:]], _MOST_LISTED)
+        choices = self._choices()
         if isinstance(selection, tuple):
             name = next(name for name in selection if not selected((name,), self._domains))
             problem = unknown("domain", name, self._domains, f"choose from {choices}")
@@ -70,6 +82,10 @@ class Readings:
             f"at_domains is {selection}, but the data has {len(self._domains)} domains; give a "
             f"lower count, up-to-{selection} for as many as there are, or names from {choices}"
         )
+
+    def _choices(self) -> str:
+        spellings = [self._spelling((name,)) for name in self._domains[:_MOST_LISTED]]
+        return listed([*spellings, *self._domains[_MOST_LISTED:]], _MOST_LISTED)
 
     def _listed(self, items: Sequence[Any]) -> list[_Names]:
         options = []

@@ -70,11 +70,14 @@ class Request:
         return [settings.model_copy(update={"seed": settings.seed + n}) for n in range(self._seeds)]
 
     def _read(self, readings: Readings, typed: Any) -> Selection:
+        try:
+            return readings.only(typed)
+        except InputError:
+            if not (self._resuming and (possible := readings.of(typed))):
+                raise
         # The command that began a run must resume it. The manifest then refuses any other meaning.
-        if self._resuming and len(several := readings.of(typed)) > 1:
-            self.notes.add(f"to resume, at_domains {typed!r} is read as {meaning(several[0])}")
-            return several[0]
-        return readings.only(typed)
+        self.notes.add(f"to resume, at_domains {typed!r} is read as {meaning(possible[0])}")
+        return possible[0]
 
     def _extremes(self) -> list[Settings]:
         """Every point of the grids, with each of its random axes at each of its ends."""

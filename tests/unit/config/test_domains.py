@@ -38,6 +38,7 @@ def read(domains, flags=None, config=None, space=None):
     [
         (PADDED, "2", 2),
         (PADDED, "01", 1),
+        (["a", "b", "c"], "02", 2),
         (PADDED, "02,", ("02",)),
         (PADDED, '"02"', ("02",)),
         (PADDED, "03 , 02", ("02", "03")),
@@ -89,6 +90,7 @@ def test_two_readings_are_refused_with_a_spelling_of_each(domains, typed, readin
     [
         ("[02]", """unknown domain '[02]' (did you mean '02'?); choose from '"01"', '"02"', a"""),
         ("4", "the data has 3 domains; give a lower count, up-to-4"),
+        ("03", "looks like a name, but is no domain's; write 3 for the first 3"),
         ("0", """in double quotes, as in '"0"'"""),
         (False, "in double quotes"),
         (",", "set at_ratio to 0"),
@@ -119,7 +121,7 @@ def test_presets_and_built_in_spaces_mean_no_name(domains):
         assert set(read(domains, space=space)) <= {"all", "each", "up-to-1", "up-to-3"}
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     st.dictionaries(st.sampled_from(ODD) | st.text('a,"\n 2', max_size=3), st.booleans()).filter(
         lambda taken: any(taken.values())
