@@ -21,7 +21,7 @@ def _parser() -> Parser:
         "--zip", type=Path, nargs="+", action="extend", default=[], metavar="FILE", help=about
     )
     fetch.add_argument("--mirror", metavar="URL", help="a web folder that holds the same archives")
-    about = "take archives whose hashes are not the published ones"
+    about = "take downloads whose hashes are not the published ones"
     fetch.add_argument("--skip-hashes", action="store_true", help=about)
     show = actions.add_parser("show", help="count the images, and draw a contact sheet")
     show.add_argument("data", nargs="?", default="builtin", help="a folder (default: builtin)")

@@ -39,10 +39,8 @@ ARCHIVES = {
     ],
     "cifar10": ["https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"],
 }
-# None is known for FedBN's other two archives, which have only the one that their host sends.
+# FedBN's three have only the hash that their host sends.
 HASHES = {
-    # FusedSpaceFed's notes on FedBN's Digits give this from Hugging Face's LFS record, at 0b6cd64.
-    "digit_dataset.zip": "sha256:6c006e41ce16404aab520895a5c510166453c8b58ed2e7eb7e23e133e1fa4221",
     # From TensorFlow Datasets: image_classification/domainnet/checksums.tsv, at 90b6623.
     "clipart.zip": "sha256:f8f248a3e8bbc9868c523ae24e6601b4c2ad102afc60c0efeb4f3255df22354d",
     "painting.zip": "sha256:fa47e6d405503ea0286cabd767f176bd30e988b63ddd7b9db16cf030c9770015",

@@ -18,6 +18,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import User
@@ -49,7 +50,9 @@ class _Guarded(Network):
 
     def guard(self, image: tuple[int, ...]) -> None:
         def check(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-            if not self._inside and any(getattr(x, "shape", ())[1:] == image for x in inputs):
+            # Activation checkpointing runs layers again in the backward pass.
+            outside = not (self._inside or ModuleTracker().is_bw)
+            if outside and any(getattr(x, "shape", ())[1:] == image for x in inputs):
                 raise InputError(
                     "images went straight into step.f.module, which skips the normalisation and "
                     "the choice of BN; call step.f, or step.f.snapshot() for a teacher"

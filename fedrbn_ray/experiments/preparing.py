@@ -22,8 +22,8 @@ class Prepared(NamedTuple):
 
     def check(self) -> None:
         settings, method, facts = self.spec.settings, self.spec.method, self.facts
-        fault = facts.bn_fault if method.local_bn or method.dual_bn else None
-        if fault := fault or (facts.dual_bn_fault if method.dual_bn else None):
+        fault = facts.bn.fault if method.local_bn or method.dual_bn else None
+        if fault := fault or (facts.dual_bn.fault if method.dual_bn else None):
             raise InputError(
                 f"{settings.method} works through BatchNorm, and the model {settings.model} {fault}"
             )
@@ -33,8 +33,8 @@ class Prepared(NamedTuple):
         settings, method, start = self.spec.settings, self.spec.method, self.start
         model = settings.model
         yield from self.facts.notes
-        yield from self.facts.bn_notes if method.local_bn or method.dual_bn else ()
-        yield from self.facts.dual_bn_notes if method.dual_bn else ()
+        yield from self.facts.bn.notes if method.local_bn or method.dual_bn else ()
+        yield from self.facts.dual_bn.notes if method.dual_bn else ()
         if not start:
             if model.startswith(TIMM) and "." in model and not is_reference(model):
                 yield f"{model} starts from random weights; pass --init-from pretrained for its own"

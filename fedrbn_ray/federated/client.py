@@ -90,7 +90,7 @@ class Accumulator:
             if now.equal(sent):
                 continue
             rounding = _MERGE_ROUNDING * torch.finfo(sent.dtype).eps * sent.abs().max()
-            if f.has_own_modes and (now - sent).abs().max() <= rounding:
+            if f.handling.merges and (now - sent).abs().max() <= rounding:
                 continue
             if name not in self._drifts:
                 self._drifts[name] = PartialSum({name: array}, f.device)

@@ -18,6 +18,7 @@ from fedrbn_ray.utils.errors import DivergedError
 # has 24), and one absorbs the rounding of the terms.
 _GROWTH_BITS = 20
 _FRACTION_BITS = 42
+_MORE_BITS = 32  # For float64, in a second int64. A network can magnify an error a millionfold.
 # Adding this rounds a float64 below 2⁵⁰ to an integer, which then stands in its lowest bits.
 _ROUNDER = torch.tensor(1.5 * 2**52, dtype=torch.float64, device="cpu")
 _ROUNDER_BITS = int(_ROUNDER.view(torch.int64))
@@ -42,6 +43,11 @@ class PartialSum:
             name: torch.zeros(array.shape, dtype=torch.int64, device=device)
             for name, array in broadcast.items()
         }
+        self._rests = {
+            name: torch.zeros_like(self._sums[name])
+            for name, array in broadcast.items()
+            if array.dtype == np.float64
+        }
         self._terms = 0
         self._scratch = torch.empty(_CACHED, dtype=torch.float64)
 
@@ -55,7 +61,12 @@ class PartialSum:
                 largest = max(abs(float(end)) for end in part.aminmax())
                 if not largest < magnitude * 2.0**_GROWTH_BITS:
                     raise DivergedError(f"{name} is not finite, or grew a millionfold in one round")
-                if part.is_cpu and largest * scale < 2.0**50:
+                if name in self._rests:
+                    whole = (term := part * scale).round()
+                    into += whole.long() + _ROUNDER_BITS
+                    rest = self._rests[name].view(-1)[start : start + size]
+                    rest += term.sub_(whole).mul_(2.0**_MORE_BITS).round_().long()
+                elif part.is_cpu and largest * scale < 2.0**50:
                     self._add_cached(part, scale, into.numpy())
                 else:
                     into += (part.double() * scale).round_().long() + _ROUNDER_BITS
@@ -69,7 +80,9 @@ class PartialSum:
 
     def arrays(self) -> Arrays:
         excess, self._terms = (self._terms * _ROUNDER_BITS + 2**63) % 2**64 - 2**63, 0
-        return {name: total.sub_(excess).cpu().numpy() for name, total in self._sums.items()}
+        sums = {name: total.sub_(excess) for name, total in self._sums.items()}
+        sums |= {name: torch.stack([sums[name], rest]) for name, rest in self._rests.items()}
+        return {name: total.cpu().numpy() for name, total in sums.items()}
 
 
 def weighted_mean(broadcast: Arrays, partial_sums: Iterable[Arrays]) -> Arrays:
@@ -77,6 +90,10 @@ def weighted_mean(broadcast: Arrays, partial_sums: Iterable[Arrays]) -> Arrays:
     for name, array in broadcast.items():
         unit = _magnitude(array) / 2.0**_FRACTION_BITS
         terms = [each[name].reshape(-1) for each in partial_sums if name in each]
+        if array.dtype == np.float64:
+            whole, part = sum(terms[1:], terms[0]).reshape(2, -1)
+            means[name] = ((whole + part / 2.0**_MORE_BITS) * unit).reshape(array.shape)
+            continue
         mean = np.empty(array.size, array.dtype)
         for start in range(0, array.size, _CACHED):
             first, *rest = (term[start : start + _CACHED] for term in terms)

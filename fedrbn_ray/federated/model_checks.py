@@ -1,6 +1,7 @@
 """Trying a model on made-up images before a run, which finds its faults and its cost."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,36 +10,33 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedrbn_ray.config.catalogue import MODELS
-from fedrbn_ray.federated.plain_loop import Verdict, compare_with_plain_loop
+from fedrbn_ray.federated.model_findings import (
+    Findings,
+    bn_findings,
+    dual_bn_findings,
+    interface_notes,
+    training_notes,
+)
+from fedrbn_ray.federated.plain_loop import compare_with_plain_loop
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.models.dual_bn import bn_layers, without_moving_average
 from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.interface import (
     DECLARATION,
-    Normalization,
-    candidates,
     declared_normalization,
-    logits_key,
 )
-from fedrbn_ray.models.network import Mode, Network
+from fedrbn_ray.models.network import Network
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.plugins import is_reference
-from fedrbn_ray.utils.text import listed
 from fedrbn_ray.utils.tracebacks import user_code
-
-_OTHER_METHODS = "choose a method that needs none, such as fatavg, fatprox or trades"
 
 
 class ModelFacts(NamedTuple):
     forward_macs: int
     weight_bytes: int
     handling: Handling
-    notes: list[str]
-    # For a method that works through BN, and one with dual BN: why it cannot, and what to know.
-    bn_fault: str | None
-    bn_notes: list[str]
-    dual_bn_fault: str | None
-    dual_bn_notes: list[str]
+    notes: Sequence[str] = ()
+    bn: Findings = Findings()  # For a method with local or dual BN.
+    dual_bn: Findings = Findings()
 
 
 def forward_macs(f: Network, image_size: int) -> int:
@@ -83,39 +81,45 @@ def model_notes(spec: TrialSpec) -> list[str]:
 def model_facts(spec: TrialSpec) -> ModelFacts:
     """Whatever the method and the threat model."""
     model, side = spec.settings.model, spec.settings.image_size
-    neutral = spec.settings.model_copy(update={"method": "fatavg", "threat_model": "pixel"})
-    spec = replace(spec, settings=neutral)
+    spec = replace(spec, settings=spec.settings.model_copy(update={"threat_model": "pixel"}))
     with user_code(f"cannot build the model {model}"):
-        f = spec.network()
+        f = Network(module := spec.module(), False, num_classes=spec.num_classes)
     weight_bytes = sum(tensor.nbytes for tensor in f.tensors().values())
     if model in MODELS:  # The tests hold these to a plain loop.
-        with user_code(f"the model {model} cannot run on images of 3×{side}×{side}"):
-            macs = _layer_macs(f, side)
-        return ModelFacts(macs, weight_bytes, spec.handling, [], None, [], None, [])
+        with _running(spec):
+            return ModelFacts(_layer_macs(f, side), weight_bytes, spec.handling)
 
     if f.dtype not in (torch.float32, torch.float64):
         advice = "build it in float32, and pass --precision bf16"
         raise InputError(f"the model {model} has weights of {f.dtype}; {advice}")
-    module = spec.module()
-    spec = replace(spec, handling=_interface(spec, module))
-    verdict = compare_with_plain_loop(spec)
-    with user_code(f"cannot count the MACs of {model}"):
-        macs = forward_macs(f := spec.network(), side)
-    notes = [*_interface_notes(spec, f), *_training_notes(f, verdict)]
-    bn, dual = _bn_findings(module, verdict), _dual_bn_findings(module, verdict)
-    return ModelFacts(macs, weight_bytes, verdict.handling, notes, *bn, *dual)
-
-
-def _interface(spec: TrialSpec, module: nn.Module) -> Handling:
-    """What the model takes, by trying."""
-    model, side = spec.settings.model, spec.settings.image_size
     normalization = declared_normalization(module) or spec.handling.normalization
+    spec = replace(spec, handling=_interface(spec, f)._replace(normalization=normalization))
+    if spec.handling.grey and max(map(len, spec.normalization)) > 1:
+        advice = f"give its {DECLARATION} one mean and one deviation, or pass --normalize half"
+        raise InputError(f"the model {model} takes one channel, but is normalised for 3; {advice}")
+    verdict = compare_with_plain_loop(spec, module)
+    with _running(spec):
+        macs = forward_macs(f, side)
+        f.train()
+        output = module(f.preprocess(made_up_images(spec, f, 2)))
+    general = [*interface_notes(spec, module, output), *training_notes(module, verdict)]
+    bn = bn_findings(module, verdict), dual_bn_findings(module, verdict)
+    return ModelFacts(macs, weight_bytes, verdict.handling, general, *bn)
 
-    def logits(handling: Handling, images: int, mode: Mode) -> Tensor:
-        with user_code(f"the model {model} cannot run on images of 3×{side}×{side}"):
-            f = Network(spec.module(), False, handling, spec.num_classes)
-            x = made_up_images(spec, f, images).requires_grad_(mode == "eval")
-            result = f.fixed("clean")(x.clone()) if mode == "eval" else f(x, "clean", mode)
+
+def _running(spec: TrialSpec) -> AbstractContextManager[None]:
+    model, side = spec.settings.model, spec.settings.image_size
+    return user_code(f"the model {model} cannot run on images of 3×{side}×{side}")
+
+
+def _interface(spec: TrialSpec, f: Network) -> Handling:
+    """Finds out what the model takes by trying, and leaves `f` set up for that."""
+    model = spec.settings.model
+
+    def logits(images: int, training: bool) -> Tensor:
+        with _running(spec):
+            x = made_up_images(spec, f, images)
+            result = f(x) if training else f.fixed("clean")(x.requires_grad_().clone())
         if result.shape != (images, spec.num_classes):
             raise InputError(
                 f"the model {model} must return logits of shape (images, {spec.num_classes}), but "
@@ -124,13 +128,14 @@ def _interface(spec: TrialSpec, module: nn.Module) -> Handling:
         return result
 
     try:
-        trained = logits(handling := Handling(), 2, "train")
+        trained = logits(2, training=True)
     except InputError as in_colour:
+        f.use_handling(Handling(grey=True))
         try:
-            trained = logits(handling := Handling(grey=True), 2, "train")
+            trained = logits(2, training=True)
         except InputError:
             raise in_colour from in_colour.__cause__
-    tested = logits(handling, 2, "eval")
+    tested = logits(2, training=False)
     if any(each.min() >= 0 and (each.sum(1) - 1).abs().max() < 1e-5 for each in (trained, tested)):
         raise InputError(
             f"the model {model} returns probabilities, which would weaken the loss and the attack; "
@@ -141,67 +146,8 @@ def _interface(spec: TrialSpec, module: nn.Module) -> Handling:
             f"the model {model} lets no gradient reach the images, so no attack could work; "
             "replace its torch.no_grad() or detach() by requires_grad_(False) on the weights"
         )
-    if handling.grey and max(map(len, normalization or spec.normalization)) > 1:
-        advice = f"give its {DECLARATION} one mean and one deviation, or pass --normalize half"
-        raise InputError(f"the model {model} takes one channel, but is normalised for 3; {advice}")
     try:
-        logits(handling, 1, "eval")
+        logits(1, training=False)
     except InputError:
-        handling = handling._replace(pairs=True)
-    return handling._replace(normalization=normalization)
-
-
-def _interface_notes(spec: TrialSpec, f: Network) -> Iterator[str]:
-    if spec.handling.grey:
-        yield "the model takes one channel, so images are made grey after the attack"
-    shape = 2, spec.num_classes
-    output = f.module(f.preprocess(made_up_images(spec, f, 2)))
-    if not isinstance(output, Tensor) and len(candidates(output, shape)) > 1:
-        used = logits_key(output, shape)
-        yield f"the model returns several sets of logits, and only [{used!r}] is trained and scored"
-    for about in (getattr(m, "pretrained_cfg", {}) for m in f.module.modules()):
-        published = "mean" in about and Normalization.of(about["mean"], about["std"])
-        if published and not spec.handling.normalization and published != spec.normalization:
-            advice = f"if the model does not apply it itself, set its {DECLARATION}"
-            yield f"timm's weights expect a mean of {about['mean']}, and get another; {advice}"
-
-
-def _training_notes(f: Network, verdict: Verdict) -> Iterator[str]:
-    if verdict.counters:
-        counters = listed(verdict.counters, 4)
-        yield f"{counters} starts anew for every user and round, as it is not in a buffer"
-    if verdict.flat:
-        yield "the model's gradient at the images is 0, so PGD cannot attack it and RA is too high"
-    if len(f.parameters) < len(f.all_parameters):
-        yield "part of the model is frozen, but MACs count a whole backward pass"
-
-
-def _bn_findings(module: nn.Module, verdict: Verdict) -> tuple[str | None, list[str]]:
-    scripts = ((n, m) for n, m in module.named_modules() if isinstance(m, torch.jit.ScriptModule))
-    if hidden := [name for name, layer in scripts if hasattr(layer, "running_mean")]:
-        fault = f"has it inside TorchScript ({listed(hidden, 4)}), where it cannot be local or dual"
-        return f"{fault}; build that part without torch.jit, or choose fatavg", []
-    if not (layers := bn_layers(module)):
-        return f"has none; {_OTHER_METHODS}", []
-    notes = []
-    if frozen := verdict.frozen_bn:
-        notes.append(
-            f"{len(frozen)} of {len(layers)} BN layers are frozen or unused ({listed(frozen, 3)}), "
-            "so their statistics are the same for all users"
-        )
-    if moving := verdict.moving_buffers:
-        notes.append(
-            f"{listed(moving, 4)} move outside any BN layer, so are neither local nor dual"
-        )
-    return None, notes
-
-
-def _dual_bn_findings(module: nn.Module, verdict: Verdict) -> tuple[str | None, list[str]]:
-    if verdict.dual_bn_fault:
-        return f"cannot have it dual, as {verdict.dual_bn_fault}", []
-    if len(verdict.frozen_bn) == len(bn_layers(module)):
-        fault = "keeps all of it frozen, so BN_a could never differ from BN_c"
-        return f"{fault}; let a BN layer train, or {_OTHER_METHODS}", []
-    changed = list(without_moving_average(module))
-    note = f"dual BN gave {listed(changed, 3)} a moving average, which the model did not have"
-    return None, [note] if changed else []
+        f.use_handling(f.handling._replace(pairs=True))
+    return f.handling

@@ -79,7 +79,7 @@ class _Comparison:
         self._run_plainly()
 
     def _module(self, state: Tensors | None = None) -> nn.Module:
-        module = self._spec.module().to(self._dtype)
+        module = self._spec.module().to("cpu", self._dtype)
         module.train()
         if state:
             module.load_state_dict(state)
@@ -132,7 +132,10 @@ class _Comparison:
         built, first, second = attributes
         self.hidden = [name for name in second if built.get(name) != second[name]]
         self.counters = [n for n in self.hidden if first.get(n) != second[n] and second[n][0]]
-        self._evaluate(self._plain, self._logits(self._module(module.state_dict()), False))
+        tested = self._module(module.state_dict())
+        self._evaluate(self._plain, self._logits(tested, False))
+        pairs = zip(module.parameters(), tested.parameters(), strict=True)
+        self._merges = not all(trained.equal(merged) for trained, merged in pairs)
         self._plain_step(module := self._module(sent), "the next user's step")
         self._plain.add_changes("after the next user's step", self._start, _tensors(module))
 
@@ -169,7 +172,9 @@ class _Comparison:
         buffers = moved - f.all_parameters.keys() - f.bn_tensors()
         gradient = self._plain.seen["the attack's gradient in the second step"][0]
         return Verdict(
-            self._spec.handling._replace(plain=plain, rebuild=bool(self.counters)),
+            self._spec.handling._replace(
+                plain=plain, merges=self._merges, rebuild=bool(self.counters)
+            ),
             self.counters,
             frozen,
             sorted(name for name in buffers if sent[name].is_floating_point()),
@@ -215,8 +220,9 @@ def _attributes(module: nn.Module) -> dict[str, tuple[bool, str]]:
     return found
 
 
-def compare_with_plain_loop(spec: TrialSpec) -> Verdict:
-    model, module = spec.settings.model, spec.module()
+def compare_with_plain_loop(spec: TrialSpec, module: nn.Module) -> Verdict:
+    """`module` is only looked at."""
+    model = spec.settings.model
     dtype, has_fast_paths = next(module.parameters()).dtype, in_order(module) != [module]
     with user_code(f"the model {model} fails in a plain PyTorch loop of adversarial training"):
         native = _Comparison(spec, dtype)

@@ -12,6 +12,7 @@ class Handling(NamedTuple):
     grey: bool = False  # It takes one channel.
     pairs: bool = False  # It cannot take a lone image, which is therefore sent in twice.
     plain: bool = False  # No fast path, and `load_state_dict` sees every change of user.
+    merges: bool = False  # Its `eval` changes weights, and its `train` changes them back.
     rebuild: bool = False  # It counts in attributes, which must not reach the next user.
 
     @classmethod

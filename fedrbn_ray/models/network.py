@@ -48,15 +48,13 @@ class Network:
         self._dual_bns = [DualBN(layer, dual_bn) for layer in tracking]
         self._module = module.to(self.device, self.dtype)
         self._selected: tuple[Statistics, Mode] | None = None
-        self.handling, self._num_classes = handling, num_classes
-        normalization = handling.normalization or NORMALIZATIONS["none"]
-        self.preprocess = Preprocess(normalization, handling.grey).to(self.device, self.dtype)
+        self._num_classes = num_classes
+        self.use_handling(handling)
         self._weights = list(module.parameters())
         self._as_built = [(p.requires_grad, [dict(h) for h in _hooks(p)]) for p in self._weights]
         self._held: list[nn.Parameter] = []
         self._gradient = Gradient(self._weights)
         self._scripted = any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
-        self.has_own_modes = any(map(_has_own_modes, module.modules()))
 
         # The images of each kind of pass so far: "forward", "backward", and "attack" for a
         # backward pass without weight gradients.
@@ -89,6 +87,10 @@ class Network:
     def plain(self, bn: Statistics) -> Layer:
         """f(·; bn) in evaluation mode, without any fast path."""
         return partial(self._run, [self._module], bn, "eval")
+
+    def use_handling(self, handling: Handling) -> None:
+        self.handling, normalization = handling, handling.normalization or NORMALIZATIONS["none"]
+        self.preprocess = Preprocess(normalization, handling.grey).to(self.device, self.dtype)
 
     def use_precision(self, precision: str) -> None:
         self._bf16 = precision == "bf16"
@@ -267,7 +269,3 @@ class Network:
 def _hooks(weight: Tensor) -> list[dict[int, Any]]:
     hooks = weight._backward_hooks, weight._post_accumulate_grad_hooks
     return [{} if each is None else each for each in hooks]
-
-
-def _has_own_modes(module: nn.Module) -> bool:
-    return (type(module).train, type(module).eval) != (nn.Module.train, nn.Module.eval)

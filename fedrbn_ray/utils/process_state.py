@@ -14,7 +14,9 @@ from fedrbn_ray.utils.randomness import stream_seed
 def seed_globals(seed: int, purpose: str, *place: int | str) -> None:
     """For the draws of a network or a method, which are handed no stream."""
     key = stream_seed(seed, purpose, *place)
-    torch.manual_seed(key)
+    torch.default_generator.manual_seed(key)  # `torch.manual_seed` takes milliseconds.
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(key)
     np.random.seed(key % 2**32)
     random.seed(key)
 

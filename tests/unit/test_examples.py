@@ -81,7 +81,7 @@ def mean(models, users):
 def assert_equal(arrays, tensors, statistics="clean"):
     for name, tensor in tensors.items():
         ours = torch.tensor(arrays[name.replace("running", statistics)])
-        assert_close(ours, tensor, rtol=0, atol=1e-7)  # The mean has 42 bits, not 53.
+        assert_close(ours, tensor, rtol=0, atol=1e-9)
 
 
 def test_the_median():

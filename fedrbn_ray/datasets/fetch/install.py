@@ -11,6 +11,8 @@ from fedrbn_ray.datasets.fetch.unpack import unpack
 from fedrbn_ray.datasets.loading import list_data
 from fedrbn_ray.utils.errors import DamagedArchiveError, DownloadError, InputError, unknown
 from fedrbn_ray.utils.files import write_atomically
+from fedrbn_ray.utils.terminal import make_console
+from fedrbn_ray.utils.text import printable
 
 
 def fetch(
@@ -26,8 +28,9 @@ def fetch(
         try:
             check_hash(path, HASHES.get(archive), path)
         except DamagedArchiveError as error:
-            advice = f"get {archive} again, or pass --skip-hashes if you trust this one"
-            raise InputError(f"{error}; {advice}") from None
+            # The user may have packed it, with fewer classes, say.
+            advice = f"unless you made it yourself, get {archive} again"
+            make_console().print(printable(f"Warning: {error}; {advice}"))
     first, *photo_archives = urls
     try:
         folder.mkdir(parents=True, exist_ok=True)

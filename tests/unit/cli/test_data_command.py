@@ -153,16 +153,16 @@ def test_a_resumed_download_is_checked_whole_and_a_bad_one_is_dropped(
 
 def test_every_hash_is_of_an_archive_and_has_its_algorithms_length():
     archives = {url.rpartition("/")[2] for urls in ARCHIVES.values() for url in urls}
-    assert archives ^ HASHES.keys() == {"office_caltech_10_dataset.zip", "domainnet_dataset.zip"}
+    assert archives ^ HASHES.keys() == {name for name in archives if name.endswith("_dataset.zip")}
     for algorithm, digest in (each.split(":") for each in HASHES.values()):
         assert len(bytes.fromhex(digest)) == hashlib.new(algorithm).digest_size
 
 
-def test_an_archive_on_disk_with_another_hash_is_kept_and_not_installed(server, tmp_path):
-    (own := tmp_path / "mine.zip").write_bytes(content := zipped({"file": "1"}))
-    with pytest.raises(InputError, match=r"mine.zip is damaged.*--skip-hashes"):
-        fetch("digits", tmp_path / "out", [own], server.url)
-    assert list(tmp_path.iterdir()) == [own] and own.read_bytes() == content
+def test_an_archive_on_disk_with_another_hash_gets_a_warning(server, tmp_path, capsys):
+    (own := tmp_path / "mine.tar.gz").write_bytes(content := tarred())
+    fetch("cifar10", tmp_path / "out", [own], server.url)
+    assert "is not the published file" in " ".join(capsys.readouterr().out.split())
+    assert (tmp_path / "out/cifar-10-batches-py").is_dir() and own.read_bytes() == content
 
 
 def test_a_download_without_a_hash_that_is_no_zip_is_dropped(server, tmp_path):
@@ -252,7 +252,7 @@ def test_domainnet_takes_only_the_listed_photos_and_uses_zips_on_disk(server, ph
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(None, "HTTP status 404"), (b"<html>", "is not the published file")]
+    ("content", "message"), [(None, "HTTP status 404"), (b"<html>", "not a readable zip")]
 )
 def test_a_failed_fetch_is_one_line_and_status_1(server, tmp_path, content, message):
     server.files["digit_dataset.zip"] = content

@@ -1,6 +1,7 @@
 """`--init-from`, and odd models through a whole run."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import odd_models
@@ -190,16 +191,16 @@ def test_torchvisions_published_weights_give_its_own_logits(name, tmp_path, monk
     assert (expected - theirs(x)).abs().max() > 1e-2
 
 
-@pytest.mark.slow
-def test_timms_published_weights_give_its_own_logits():
-    try:
-        theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    except Exception as error:
-        pytest.skip(f"the hub is out of reach: {error}")
-    about, x = theirs.pretrained_cfg, torch.rand(4, 3, 64, 64)
-    expected = theirs(torchvision.transforms.Normalize(about["mean"], about["std"])(x))
-    classes = [*map(str, range(1000))]
+def test_timms_published_weights_give_its_own_logits(tmp_path, monkeypatch):
+    """Made-up ones in a file stand for the hub's. benchmarks/fine_tuning.py takes real ones."""
+    name, x = "test_resnet.r160_in1k", torch.rand(4, 3, 32, 32)
+    torch.save(timm.create_model(name, zero_init_last=False).state_dict(), tmp_path / "w.pth")
+    about = replace(timm.get_pretrained_cfg(name), file=str(tmp_path / "w.pth"), mean=(0, 0.2, 1))
+    monkeypatch.setitem(timm.models._registry._model_pretrained_cfgs, name, about)
+    theirs = timm.create_model(name, pretrained=True).eval()
+    expected = theirs(torchvision.transforms.Normalize(about.mean, about.std)(x))
     prepared, (tensors, *_) = start_of(
-        "pretrained", "timm/resnet18.a1_in1k", classes, image_size=64
+        "pretrained", f"timm/{name}", [*map(str, range(1000))], image_size=32
     )
     assert logits_before_training(prepared, tensors, x).equal(expected)
+    assert "random weights" in next(start_of("none", f"timm/{name}", image_size=32)[0].notes(USERS))

@@ -32,9 +32,8 @@ def test_the_mean_is_right_and_ignores_order_and_grouping(order, actors, scale, 
     grouped = mean_in_groups(broadcast, values, weights, np.array_split(order, actors))
     assert alone.dtype == dtype
     assert alone.tobytes() == grouped.tobytes()
-    np.testing.assert_allclose(
-        alone, weights @ np.array(values, float), np.finfo(dtype).eps, 1e-10 * max(scale, 1)
-    )
+    limit = 1e-10 * max(scale, 1) if dtype == np.float32 else 2e-15 * scale
+    np.testing.assert_allclose(alone, weights @ np.array(values, float), np.finfo(dtype).eps, limit)
 
 
 def test_the_largest_admitted_values_do_not_overflow():

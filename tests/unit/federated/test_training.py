@@ -82,7 +82,7 @@ def test_one_model_is_tested_with_each_bn():
     training.test(["clean", "adv-uniform", "adv"])
     assert [tasks[0].bn for _, tasks in seen["test"]] == ["clean", "adv", "adv"]
     assert [tasks[0].bn for _, tasks in seen["val"]] == ["clean", "adv"]
-    assert all(broadcast.shared is training.chosen.shared for broadcast, _ in seen["test"])
+    assert all(same(broadcast.shared, training.chosen.shared) for broadcast, _ in seen["test"])
 
     _, uniform, cosine = ([t.local["bn1.adv_var"] for t in tasks] for _, tasks in seen["test"])
     sources = np.stack([cosine[0], cosine[2]])

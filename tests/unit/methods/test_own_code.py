@@ -64,7 +64,7 @@ def test_an_empty_subclass_is_its_parent(own, ours):
     ],
 )
 def test_passes_are_counted_as_the_formulas_have_them(values, st, at):
-    counted = DrySteps(TrialSpec.of(make_settings(**values), 3), toy_data()[1], 3).passes
+    counted = DrySteps(TrialSpec.of(make_settings(**values), 3), toy_data()[1]).passes
     assert [passes[:2] for passes in counted] == [st, at]
 
 
@@ -185,7 +185,7 @@ def test_a_snapshot_stays_as_it_was_and_is_counted():
     server = toy_federation(method="own_code:Distils", fast=False)
     assert server.run_round(server.initial_state())[1].losses["drift"] == 0
     spec = TrialSpec.of(make_settings(method="own_code:Distils"), 3)
-    assert DrySteps(spec, server.users, 3).passes[0].needed == 1 + 1 + 3
+    assert DrySteps(spec, server.users).passes[0].needed == 1 + 1 + 3
 
 
 def test_testing_on_an_untouched_bn_is_noted():

@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks import zoo
 from benchmarks.baselines.any_model import PlainLoop, largest_difference
+from fedrbn_ray.experiments.dry_step import DrySteps
 from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.federation import Federation
@@ -121,6 +122,12 @@ def test_lazy_layers_are_refused():
 def test_what_a_reader_of_the_result_must_know_is_noted(name, method, note):
     notes = list(prepared(name, method).notes(DATA[1]))
     assert len(notes) == bool(note) and note in "".join(notes)
+
+
+@pytest.mark.parametrize("name", ["Checkpointed", "lora", "scripted_and_frozen", "AsDict"])
+def test_the_dry_step_of_a_newer_method_takes_an_odd_model(name):
+    steps = DrySteps(prepared(name, "trades").spec, DATA[1])
+    assert steps.error is None and steps.passes[1].needed == 11
 
 
 def test_a_count_does_not_pass_from_user_to_user():

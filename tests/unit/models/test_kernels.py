@@ -140,7 +140,7 @@ def test_the_digit_network_takes_the_fast_paths():
 
 
 def test_bn_is_folded_into_the_convolutions():
-    module = small(10, 28)
+    module = small(10, 28).eval()
     assert len(fixed_layers(module, cpu_kernels=False)) == len(module) - 3
 
 
