@@ -1,7 +1,7 @@
 """A data set: the images of all domains in one array, which users index into."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,16 +11,21 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedrbn_ray.config.values import nearest
+from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.randomness import stream
 
 TEST_SHARE = 0.2
 
 
 class Split(NamedTuple):
-    """Images as a source has them: uint8 of shape (N, H, W) or (N, H, W, 3), or N paths."""
+    """Images as a source has them: uint8 of shape (N, H, W) or (N, H, W, 3), or N photos."""
 
     images: NDArray[Any]
     labels: NDArray[Any]
+
+    @classmethod
+    def joined(cls, splits: Sequence["Split"]) -> "Split":
+        return cls(*(np.concatenate(arrays) for arrays in zip(*splits, strict=True)))
 
     def take(self, rows: NDArray[Any] | slice) -> "Split":
         return Split(self.images[rows], self.labels[rows])
@@ -36,6 +41,11 @@ class Split(NamedTuple):
         for label in np.unique(split.labels):
             rows = np.flatnonzero(split.labels == label)
             is_test[rows[-1 - np.arange(nearest(TEST_SHARE, len(rows)))]] = True
+        if not is_test.any():
+            raise InputError(
+                f"the domain {domain} has no test images: a fifth of each class becomes the test "
+                "split, which takes three images of a class; add images, or give it a test split"
+            )
         return DomainImages(split.take(~is_test), split.take(is_test))
 
 

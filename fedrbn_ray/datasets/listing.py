@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,18 +24,23 @@ class Listing:
     domains: tuple[Domain, ...]
     classes: tuple[str, ...]
     labels: NDArray[np.int64]
-    images: Sequence[Any]  # Arrays, or the paths of photos.
+    images: Sequence[Any]  # Arrays, or photos: paths, or rows of Parquet files.
     notes: Sequence[str] = ()
+    files: Collection[Path] = ()  # Those that were read, besides photos.
 
     @property
     def photos(self) -> bool:
-        return isinstance(self.images[0], Path)
+        return not any(isinstance(image, np.ndarray) for image in self.images)
 
     def missing(self) -> str | None:
         """One message for all the photos that are listed but not there."""
-        absent = [path for path in self.images if not path.is_file()] if self.photos else []
-        count = f"{len(absent):,} of the {len(self.images):,}"
-        return f"{count} listed images are missing, such as {absent[0]}" if absent else None
+        absent = [path for path in self.images if isinstance(path, Path) and not path.is_file()]
+        if not absent:
+            return None
+        return (
+            f"{len(absent):,} of the {len(self.images):,} listed images are missing; unpack the "
+            f"photos beside the lists, or take the missing ones off them, such as {absent[0]}"
+        )
 
     def check_first(self, pool_images: int | str) -> None:
         """The first images of a pool that is sorted by class would hold only some classes."""
@@ -57,6 +62,7 @@ def make_listing(
     sources: Mapping[str, DomainImages],
     classes: Sequence[str] | None = None,
     notes: Sequence[str] = (),
+    files: Collection[Path] = (),
 ) -> Listing:
     """Labels are matched by name, so that they agree across domains that lack a class."""
     domains, start = [], 0
@@ -65,16 +71,18 @@ def make_listing(
         end = middle + len(test.labels)
         if not start < middle < end:
             lacks = "test images" if middle > start else "training images"
-            raise InputError(f"the domain {name} has no {lacks}")
+            raise InputError(f"the domain {name} has no {lacks}: that split is empty; fill it")
         domains.append(Domain(decoded(name), range(start, middle), range(middle, end)))
         start = end
     splits = [split for source in sources.values() for split in source]
     names = [_name(label) for split in splits for label in split.labels.tolist()]
-    number = {name: place for place, name in enumerate(classes or _classes(set(names)))}
+    if len(found := set(names)) < 2:
+        raise InputError(f"the data has only the class {names[0]!r}; give it two or more")
+    number = {_name(name): place for place, name in enumerate(classes or _classes(found))}
     labels = np.array([number[name] for name in names], np.int64)
     images = [image for split in splits for image in split.images]
     notes = [*map(decoded, notes), *_check_classes(domains, list(number), labels)]
-    return Listing(layout, tuple(domains), tuple(number), labels, images, notes)
+    return Listing(layout, tuple(domains), tuple(number), labels, images, notes, files)
 
 
 def _check_classes(
@@ -84,7 +92,10 @@ def _check_classes(
     pools = {domain.name: set(labels[domain.pool].tolist()) for domain in domains}
     trained = set().union(*pools.values())
     if untrained := set(labels.tolist()) - trained:
-        raise InputError(f"the class {classes[min(untrained)]!r} has test images only")
+        raise InputError(
+            f"the class {classes[min(untrained)]!r} has test images only; give it training "
+            "images, or take it out of the test split"
+        )
     lacks = []
     for name, pool in pools.items():
         if lost := trained - pool:
@@ -107,7 +118,10 @@ def check_not_a_split(name: str, path: object) -> None:
 
 def flat_labels(path: object, labels: NDArray[Any], images: int) -> NDArray[Any]:
     if labels.shape not in ((images,), (images, 1)):
-        raise InputError(f"{path}: {images} images, but labels of shape {labels.shape}")
+        raise InputError(
+            f"{path}: {images} images, but labels of shape {labels.shape}; give each image one "
+            "class number or name"
+        )
     return labels.reshape(-1)
 
 
@@ -117,8 +131,6 @@ def _name(label: object) -> str:
 
 
 def _classes(names: set[str]) -> list[str]:
-    if len(names) < 2:
-        raise InputError(f"the data has only the class {min(names)!r}, and needs two or more")
     spellings: dict[str, str] = {}
     for name in sorted(names):
         plain = " ".join(name.casefold().replace("_", " ").split())
@@ -127,14 +139,3 @@ def _classes(names: set[str]) -> list[str]:
             raise InputError(f"the data has the classes {other!r} and {name!r}; spell them alike")
     numbers = all(name.removeprefix("-").isdecimal() for name in names)
     return sorted(sorted(names), key=int) if numbers else sorted(names)
-
-
-def visible(folder: Path) -> Iterator[Path]:
-    """A folder's entries in order, without what operating systems and archivers leave there."""
-    for path in sorted(folder.iterdir()):
-        junk = path.name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
-        if junk or path.name.startswith("."):
-            continue
-        if not path.exists():  # It may well have been a whole domain.
-            raise InputError(f"{path} is a link to {path.readlink()}, which does not exist")
-        yield path

@@ -1,7 +1,7 @@
 """From the `data` setting to a listing, whatever its layout, and from there to pixels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,19 +11,36 @@ import numpy as np
 from fedrbn_ray.config.presets import PRESETS
 from fedrbn_ray.config.schema import BUILTIN
 from fedrbn_ray.datasets.dataset import Dataset, resize
+from fedrbn_ray.datasets.files import ARCHIVE, subfolders, walk
 from fedrbn_ray.datasets.layouts.builtin import load_builtin
-from fedrbn_ray.datasets.layouts.fedbn_digits import read_fedbn_digits
+from fedrbn_ray.datasets.layouts.fedbn_digits import FEDBN_DIGITS, read_fedbn_digits
 from fedrbn_ray.datasets.layouts.given import SUFFIX, read_given
 from fedrbn_ray.datasets.layouts.image_folders import FOLDERS, read_image_folders, read_one_domain
-from fedrbn_ray.datasets.layouts.npz_files import read_npz_files
-from fedrbn_ray.datasets.layouts.split_lists import read_split_lists
-from fedrbn_ray.datasets.listing import DIGITS, Listing, make_listing, visible
+from fedrbn_ray.datasets.layouts.medmnist import is_medmnist, read_medmnist_file
+from fedrbn_ray.datasets.layouts.npz_files import NPZ_FILES, read_npz_files
+from fedrbn_ray.datasets.layouts.published import listing_of, read_published
+from fedrbn_ray.datasets.layouts.split_lists import SPLIT_LISTS, read_split_lists
+from fedrbn_ray.datasets.layouts.text_lists import TEXT_LISTS, read_text_lists
+from fedrbn_ray.datasets.listing import DIGITS, Listing, make_listing
 from fedrbn_ray.datasets.photo_cache import cached_photos
+from fedrbn_ray.datasets.photos import decode_all
+from fedrbn_ray.datasets.unused import notes_on_unused
 from fedrbn_ray.utils.errors import InputError, check_memory
 from fedrbn_ray.utils.files import expanded
+from fedrbn_ray.utils.text import decoded, listed
 
-# Lists come before folders, since they lie beside the folders that they split.
-_LAYOUTS = (read_fedbn_digits, read_split_lists, read_npz_files, read_image_folders)
+_Reader = Callable[[Path], Listing | None]
+
+# Lists come before folders, since they lie beside the folders that they split. Manifests hold
+# the names, so never change one.
+_LAYOUTS: dict[str, _Reader] = {
+    FEDBN_DIGITS: read_fedbn_digits,
+    SPLIT_LISTS: read_split_lists,
+    NPZ_FILES: read_npz_files,
+    TEXT_LISTS: read_text_lists,
+    "published sets": read_published,
+    FOLDERS: read_image_folders,
+}
 _WRAPPING_FOLDERS = 3
 
 
@@ -32,50 +49,65 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        remedy = "download it" if isinstance(error, FileNotFoundError) else "make it readable"
+        raise InputError(f"cannot read {error.filename}: {error.strerror}; {remedy}") from None
 
 
 @_reading()
-def list_data(data: str) -> Listing:
+def list_data(data: str, layout: str | None = None) -> Listing:
+    """A stored run passes its `layout`, to keep its split whatever else the folder now offers."""
     if data == BUILTIN:
         return make_listing("built-in digits", load_builtin(), DIGITS)
-    folder = expanded(data)
-    if folder.suffix == SUFFIX and folder.is_file():
-        return read_given(folder)
-    if not folder.is_dir():
-        problem = "does not exist"
-        if folder.exists():
-            problem = "is a file; give the folder that holds it"
-        for name, preset in PRESETS.items():
-            if preset.get("data") == data:
-                problem += f"; run `fedrbn data fetch {name}`, or pass --data"
-        raise InputError(f"the data folder {data} {problem}")
+    top = expanded(data)
+    if top.suffix == SUFFIX and top.is_file():
+        return read_given(top)
+    if top.suffix.lower() == ".npz" and top.is_file() and (is_medmnist(top) or "mnist" in top.name):
+        return listing_of([read_medmnist_file(top)])
+    if not top.is_dir():
+        raise InputError(f"the data folder {data} {_why_no_folder(data, top)}")
+    stored = layout and _find(top, [_LAYOUTS.get(layout, read_published)])
+    if not (found := stored or _find(top, _LAYOUTS.values())):
+        raise InputError(f"{data} holds no domain: {_why_no_domain(top)}")
+    listing, root = found
+    notes = [*listing.notes, *map(decoded, notes_on_unused(listing, top, root))]
+    if stored and len(notes) > len(listing.notes):
+        notes.append(f"the run keeps the split that it was made with, from {layout}")
+    return replace(listing, notes=notes)
+
+
+def _find(folder: Path, readers: Collection[_Reader]) -> tuple[Listing, Path] | None:
+    """The first layout in the folder or in those that it wraps, and where it is."""
     for _ in range(1 + _WRAPPING_FOLDERS):
-        for read in _LAYOUTS:
+        for read in readers:
             if listing := read(folder):
-                return _noting_unread_folders(listing, folder)
-        inner = [path for path in visible(folder) if path.is_dir()]
-        if len(inner) != 1:
+                return listing, folder
+        if len(inner := subfolders(folder)) != 1:
             break
         (folder,) = inner
-    if listing := read_one_domain(folder):
-        return listing
-    is_split = (folder / "train").is_dir()
-    hint = "; train/ and test/ go inside each domain's folder" if is_split else ""
-    raise InputError(
-        f"{data} holds no domain: expected <domain>/<class>/<image>, <domain>.npz, "
-        f"<domain>_train.pkl or <Domain>/partitions/train_part0.pkl in it{hint}"
+    listing = read_one_domain(folder) if read_image_folders in readers else None
+    return (listing, folder) if listing else None
+
+
+def _why_no_folder(data: str, path: Path) -> str:
+    if path.exists():
+        packed = ARCHIVE.fullmatch(path.name)
+        return f"is a file; {'unpack it, and ' if packed else ''}give the folder that holds it"
+    for name, preset in PRESETS.items():
+        if preset.get("data") == data:
+            return f"does not exist; run `fedrbn data fetch {name}`, or pass --data"
+    return "does not exist; correct --data"
+
+
+def _why_no_domain(top: Path) -> str:
+    files = (folder / name for folder, names in walk(top, 2) for name in names)
+    if packed := [str(file) for file in files if ARCHIVE.fullmatch(file.name)]:
+        return f"unpack {listed(packed)} first"
+    hint = "; train/ and test/ go inside each domain's folder" if (top / "train").is_dir() else ""
+    return (
+        "arrange it as <domain>/<class>/<image> or <domain>.npz, or give a folder of FedBN's "
+        "files, `path label` text lists, CIFAR's batches, idx files, SVHN's .mat files, "
+        f"MedMNIST's .npz or Parquet{hint}"
     )
-
-
-def _noting_unread_folders(listing: Listing, root: Path) -> Listing:
-    """Beside the layout that was found, a folder may be a domain in another."""
-    read = {domain.name for domain in listing.domains}
-    unread = [path.name for path in visible(root) if path.is_dir() and path.name not in read]
-    if unread and listing.layout != FOLDERS:
-        note = f"read as {listing.layout}, which leaves out the folder(s) {', '.join(unread)}"
-        return replace(listing, notes=[*listing.notes, note])
-    return listing
 
 
 @_reading()
@@ -89,7 +121,13 @@ def load_images(listing: Listing, image_size: int) -> Dataset:
         what = f"{shape[0]:,} images at image_size {image_size}"
         check_memory(math.prod(shape), what, "lower image_size")
         images = np.empty(shape, np.uint8)
+        photos = []
         for row, image in enumerate(listing.images):
+            if not isinstance(image, np.ndarray):  # One domain of photos among arrays.
+                photos.append(row)
+                continue
             sized = image if image.shape[:2] == shape[2:] else resize(image, image_size)
             images[row] = sized.transpose(2, 0, 1) if sized.ndim == 3 else sized
+        for place, sized in decode_all([listing.images[row] for row in photos], image_size):
+            images[photos[place]] = sized.transpose(2, 0, 1)
     return Dataset(images, listing.labels, listing.domains, len(listing.classes))

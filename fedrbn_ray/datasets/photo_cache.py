@@ -3,30 +3,29 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from fedrbn_ray.datasets.photos import decode
+from fedrbn_ray.datasets.photos import Embedded, decode_all
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import atomically
 from fedrbn_ray.utils.terminal import progress_bar
 
 _REVISION = 1  # Raise it with any change to the pixels that `decode` gives.
-_AT_ONCE = 256  # Bounds the decoded images that wait in memory.
 
 
-def cached_photos(paths: Sequence[Path], size: int) -> NDArray[np.uint8]:
+def cached_photos(photos: Sequence[Path | Embedded], size: int) -> NDArray[np.uint8]:
     """Of shape (N, 3, size, size)."""
-    paths = [path.absolute() for path in paths]
+    paths = [(each.file if isinstance(each, Embedded) else each).absolute() for each in photos]
     family = _digest(size, Path(os.path.commonpath(paths)).resolve())
-    file = user_cache_path("fedrbn-ray") / f"photos-{family}-{_state(paths)}.npy"
+    file = user_cache_path("fedrbn-ray") / f"photos-{family}-{_state(paths, photos)}.npy"
     with suppress(OSError, ValueError, EOFError):  # Not there yet, or cut short.
         return _map(file)
     try:
@@ -39,7 +38,7 @@ def cached_photos(paths: Sequence[Path], size: int) -> NDArray[np.uint8]:
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(output, header)
             # Written, not mapped: a full disk would end a mapped write with SIGBUS.
-            output.writelines(_decoded(paths, size))
+            _write(output, photos, size)
     except OSError as error:
         raise InputError(
             f"cannot write the {3 * size**2 * len(paths) / 1e9:.1f} GB photo cache in "
@@ -63,19 +62,18 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _state(paths: Sequence[Path]) -> str:
+def _state(paths: Sequence[Path], photos: Sequence[Path | Embedded]) -> str:
     """All that the pixels depend on. Unlike mtime, ctime cannot be put back after a change."""
     files = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)]
-    return _digest(version("pillow"), _REVISION, [path.parts[-3:] for path in paths], files)
+    names = [path.parts[-3:] for path in paths]
+    rows = [(each.column, each.group, each.row) for each in photos if isinstance(each, Embedded)]
+    return _digest(version("pillow"), _REVISION, names, files, *rows)
 
 
-def _decoded(paths: Sequence[Path], size: int) -> Iterator[bytes]:
-    def channels_first(path: Path) -> bytes:
-        return decode(path, size).transpose(2, 0, 1).tobytes()
-
-    # Pillow decodes and resizes without the interpreter's lock.
-    with ThreadPoolExecutor() as pool, progress_bar("Decoding photos", len(paths)) as advance:
-        for start in range(0, len(paths), _AT_ONCE):
-            for pixels in pool.map(channels_first, paths[start : start + _AT_ONCE]):
-                yield pixels
-                advance(1)
+def _write(output: BinaryIO, photos: Sequence[Path | Embedded], size: int) -> None:
+    start = output.tell()
+    with progress_bar("Decoding photos", len(photos)) as advance:
+        for place, pixels in decode_all(photos, size):
+            output.seek(start + place * pixels.size)
+            output.write(pixels.transpose(2, 0, 1).tobytes())
+            advance(1)

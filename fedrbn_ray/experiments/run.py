@@ -50,9 +50,10 @@ def run_experiment(
     for tracker in launch.trackers:
         require(tracker, f"--track {tracker}", extra=tracker)
     stored = store.read(MANIFEST) if resume else None
-    search = Search(request, parse_manifest(stored, store).get("search") if stored else None)
+    manifest = parse_manifest(stored, store) if stored else {}
+    search = Search(request, manifest.get("search"))
 
-    listing = list_data(first.data)
+    listing = list_data(first.data, manifest.get("data", {}).get("layout"))
     for pool_images in {settings.pool_images for settings in request.extremes}:
         listing.check_first(pool_images)
 

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedrbn_ray.datasets.dataset import resize
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.datasets.loading import list_data
-from fedrbn_ray.datasets.photos import decode
+from fedrbn_ray.datasets.photos import decode_all
 from fedrbn_ray.reporting.formats import Table, print_table
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import write_output
@@ -50,14 +49,16 @@ def contact_sheet(listing: Listing) -> bytes:
     classes, step = listing.classes[:_MOST_CLASSES], _SIDE + _GAP
     band = _ROWS_A_DOMAIN * step + 2 * _GAP
     sheet = np.full((band * len(listing.domains), step * len(classes), 3), 255, np.uint8)
+    images, corners = [], []
     for place, domain in enumerate(listing.domains):
         for label in range(len(classes)):
             rows = np.flatnonzero(listing.labels[domain.pool] == label)[:_ROWS_A_DOMAIN]
             for line, row in enumerate(rows):
-                image = listing.images[domain.pool[row]]
-                top, left = place * band + line * step, label * step
-                pixels = decode(image, _SIDE) if listing.photos else resize(image, _SIDE)
-                sheet[top : top + _SIDE, left : left + _SIDE] = pixels
+                images.append(listing.images[domain.pool[row]])
+                corners.append((place * band + line * step, label * step))
+    for place, pixels in decode_all(images, _SIDE):
+        top, left = corners[place]
+        sheet[top : top + _SIDE, left : left + _SIDE] = pixels
 
     figure = Figure(figsize=(sheet.shape[1] / 80, sheet.shape[0] / 80))
     axes = figure.add_axes((0, 0, 1, 1), frameon=False)

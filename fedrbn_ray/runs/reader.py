@@ -134,7 +134,8 @@ class StoredRun:
             if not (found := [place for place in places if place.exists()]):
                 raise InputError(f"the run's data, {data}, is gone; say where it is with --data")
             data = str(found[0])
-        dataset = load_images(list_data(data), settings.image_size)
+        listing = list_data(data, self.manifest["data"].get("layout"))
+        dataset = load_images(listing, settings.image_size)
         if dataset.fingerprint() != self.manifest["data"]["fingerprint"]:
             cause = "its images, labels or domains differ"
             raise InputError(f"{data} is not the data that the run had: {cause}")

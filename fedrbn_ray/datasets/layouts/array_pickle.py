@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.datasets.files import reading_as
 
 
 def _reconstruct(*_: object) -> NDArray[Any]:
@@ -22,7 +22,13 @@ def _frombuffer(buffer: bytes, dtype: Any, shape: Any, order: Any, axes: Any = N
     return flat.reshape(shape, order=order)
 
 
+def _latin1(text: str, _: object) -> bytes:
+    """How Python 3 writes bytes in protocol 2. The real function could import any codec."""
+    return text.encode("latin1")
+
+
 _ADMITTED: dict[tuple[str, str], object] = {
+    ("_codecs", "encode"): _latin1,
     # Only ever an argument. The real class could be called to build object pointers from bytes.
     ("numpy", "ndarray"): None,
     ("numpy", "dtype"): np.dtype,
@@ -40,8 +46,5 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def load_arrays(path: Path) -> Any:
-    with path.open("rb") as file:
-        try:
-            return _ArrayUnpickler(file, encoding="latin1").load()
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise InputError(f"{path} is not a pickle of NumPy arrays: {error}") from None
+    with reading_as("a pickle of NumPy arrays", path), path.open("rb") as file:
+        return _ArrayUnpickler(file, encoding="latin1").load()

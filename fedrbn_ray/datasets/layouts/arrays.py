@@ -20,7 +20,7 @@ def checked_images(
     if (len(shape) != 3 and len(channel_axes) != 1) or not images.size:
         raise InputError(
             f"{where}: images must have the shape (N, H, W), (N, H, W, C) or (N, C, H, W) with "
-            f"1 or 3 channels, not {shape}"
+            f"1 or 3 channels, not {shape}; reshape them"
         )
     if images.dtype == np.uint8:
         if not may_be_black:
@@ -30,14 +30,16 @@ def checked_images(
         span = f" from {images.min():g} to {images.max():g}" if images.dtype.kind in "iuf" else ""
         problem = f"{where}: images must be uint8, or floats in [0, 1], not {images.dtype}{span}"
         if images.dtype.kind == "f" and images.min() < 0:
-            problem += "; leave any normalisation out, as the model does it"
-        raise InputError(problem)
+            raise InputError(f"{problem}; leave any normalisation out, as the model does it")
+        raise InputError(f"{problem}; convert or scale them")
     return np.asarray(np.rint(images * np.float32(255)), np.uint8)
 
 
 def check_not_black(where: object, images: NDArray[np.uint8]) -> None:
     if images.max() <= 1:
-        raise InputError(f"{where}: uint8 images run from 0 to 255, and these would be black")
+        raise InputError(
+            f"{where}: uint8 images run from 0 to 255, and these would be black; scale them"
+        )
 
 
 def checked_labels(where: object, labels: NDArray[Any], count: int) -> NDArray[Any]:
@@ -45,5 +47,5 @@ def checked_labels(where: object, labels: NDArray[Any], count: int) -> NDArray[A
     if labels.dtype.kind in "US":
         return labels.astype(str)
     if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels == labels // 1)).all():
-        raise InputError(f"{where}: labels must be whole numbers or names")
+        raise InputError(f"{where}: labels must be whole numbers or names; convert them")
     return labels.astype(np.int64)

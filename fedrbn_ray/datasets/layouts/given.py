@@ -31,7 +31,7 @@ def store_given(domains: Mapping[str, Any], image_size: int) -> Path:
     numbers: dict[str, int] = {}
     sources = {str(name): _domain(name, domains[name], image_size, numbers) for name in domains}
     if len(sources) < len(domains):
-        raise InputError(f"two of the domains {list(domains)} have the same name")
+        raise InputError(f"two of the domains {list(domains)} have the same name; rename one")
     arrays = as_arrays(sources)
     digest = hashlib.sha256()
     for key, array in arrays.items():
@@ -76,7 +76,9 @@ def _split(where: str, given: Any, size: int, numbers: dict[str, int]) -> Split:
             resized = [resize(image, size) for image in checked_images(where, _array(images))]
             return Split(np.stack(resized), checked_labels(where, _array(labels), len(resized)))
         if len(images) != len(labels):
-            raise InputError(f"{where}: {len(images)} images, but {len(labels)} labels")
+            raise InputError(
+                f"{where}: {len(images)} images, but {len(labels)} labels; give each one"
+            )
         return _from_pairs(where, zip(images, labels, strict=True), size)
     if hasattr(given, "batch_sampler"):
         raise InputError(f"{where} is a DataLoader; pass its .dataset")
@@ -105,6 +107,6 @@ def _from_pairs(where: str, pairs: Iterable[Any], size: int) -> Split:
         images.append(resize(image, size))
         labels.append(_array(pair[1]))
     if not images:
-        raise InputError(f"{where} has no images")
+        raise InputError(f"{where} has no images; give it some, or leave it out")
     check_not_black(where, stack := np.stack(images))
     return Split(stack, checked_labels(where, np.stack(labels), len(images)))

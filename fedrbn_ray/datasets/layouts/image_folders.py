@@ -6,12 +6,12 @@ import numpy as np
 
 from fedrbn_ray.config.catalogue import in_order
 from fedrbn_ray.datasets.dataset import DomainImages, Split
-from fedrbn_ray.datasets.listing import Listing, check_not_a_split, make_listing, visible
+from fedrbn_ray.datasets.files import ARCHIVE, holds_lists, is_photo, subfolders, visible
+from fedrbn_ray.datasets.listing import Listing, check_not_a_split, make_listing
 from fedrbn_ray.utils.errors import InputError
 
 FOLDERS = "image folders"
 
-_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 
 
@@ -37,6 +37,11 @@ def read_one_domain(root: Path) -> Listing | None:
     return _read({root.resolve().name: root})
 
 
+def read_domain(folder: Path, others: list[Path]) -> DomainImages:
+    """One among domains of other layouts. Files that are no photos are added to `others`."""
+    return _domain(folder.name, _unwrapped(folder), others)
+
+
 def _read(folders: dict[str, Path]) -> Listing | None:
     if not any(map(_is_domain, folders.values())):
         return None
@@ -48,7 +53,7 @@ def _read(folders: dict[str, Path]) -> Listing | None:
 
 
 def _folders(folder: Path) -> dict[str, Path]:
-    return {path.name: path for path in visible(folder) if path.is_dir()}
+    return {path.name: path for path in subfolders(folder)}
 
 
 def _parts(folder: Path) -> dict[str, Path]:
@@ -61,7 +66,7 @@ def _parts(folder: Path) -> dict[str, Path]:
 
 
 def _is_photo(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and not path.is_dir()
+    return is_photo(path.name) and not path.is_dir()
 
 
 def _is_domain(folder: Path) -> bool:
@@ -79,14 +84,17 @@ def _domain(name: str, folder: Path, others: list[Path]) -> DomainImages:
         check_not_a_split(name, folder)
         return _split(folder, others).with_test_split(name)
     for path in visible(folder):
-        if (path.is_dir() or _is_photo(path)) and path not in parts.values():
+        holds_images = not holds_lists(path) if path.is_dir() else _is_photo(path)
+        if holds_images and path not in parts.values():
             raise InputError(
                 f"{path} lies beside train/ and test/ and would be lost; move it into train/, "
                 "from which validation images are drawn too"
                 + (", or rename it to test" if "test" not in parts else "")
             )
     if "train" not in parts:
-        raise InputError(f"{folder} has test/ but no train/")
+        raise InputError(
+            f"{folder} has test/ but no train/; add it, or move the classes out of test/"
+        )
     pool = _split(parts["train"], others)
     if "test" not in parts:
         return pool.with_test_split(name)
@@ -98,8 +106,12 @@ def _split(folder: Path, others: list[Path]) -> Split:
     for entry in visible(folder):
         for path in visible(entry) if entry.is_dir() else [entry]:
             if path.is_dir() or (path is entry and _is_photo(path)):
-                raise InputError(f"{path} is out of place: expected {folder}/<class>/<image>")
+                raise InputError(
+                    f"{path} is out of place; arrange the photos as {folder}/<class>/<image>"
+                )
             (photos if _is_photo(path) else others).append(path)
     if not photos:
-        raise InputError(f"{folder} holds no images: expected {folder}/<class>/<image>")
+        packed = [f"unpack {path}" for path in others if ARCHIVE.fullmatch(path.name)]
+        remedy = packed[0] if packed else f"put them at {folder}/<class>/<image>"
+        raise InputError(f"{folder} holds no images; {remedy}, or move the folder away")
     return Split(np.array(photos, object), np.array([path.parent.name for path in photos]))
