@@ -92,8 +92,10 @@ def _check_classes(
     pools = {domain.name: set(labels[domain.pool].tolist()) for domain in domains}
     trained = set().union(*pools.values())
     if untrained := set(labels.tolist()) - trained:
+        label = min(untrained)
+        name = next(domain.name for domain in domains if label in labels[domain.test])
         raise InputError(
-            f"the class {classes[min(untrained)]!r} has test images only; give it training "
+            f"the class {classes[label]!r} has test images only, in {name}; give it training "
             "images, or take it out of the test split"
         )
     lacks = []

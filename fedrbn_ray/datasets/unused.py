@@ -7,12 +7,14 @@ from pathlib import Path
 from fedrbn_ray.datasets.files import (
     ARCHIVE,
     TEXT_SUFFIXES,
+    holds_lists,
     is_photo,
     names_photos,
     plain,
     subfolders,
     walk,
 )
+from fedrbn_ray.datasets.layouts.official_splits import TRAIN, split_of
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.utils.text import decoded, listed
 
@@ -46,10 +48,12 @@ def notes_on_unused(listing: Listing, top: Path, root: Path) -> Iterator[str]:
         for path in (folder / name for name in files if not is_photo(name)):
             if ARCHIVE.fullmatch(path.name):
                 packed += [] if _is_unpacked(path, used) else [str(path)]
-            elif path not in used and _looks_like_a_list(path):
+            elif path not in used and (_looks_like_a_list(path) or _is_table(path, root)):
                 lists.append(str(path))
     if lists:
         yield f"not used, though they look like splits or label lists: {listed(lists)}"
+    if photos and not listing.files and (outside := _list_above(top, names)):
+        yield f"{outside} is outside the data folder, and not used; give a folder that holds both"
     if empty:
         yield f"empty class folder(s), with no image in them: {listed(empty)}"
     if packed:
@@ -68,8 +72,23 @@ def _is_empty_class(folder: Path, files: list[str]) -> bool:
 def _looks_like_a_list(path: Path) -> bool:
     suffix, named = path.suffix.lower(), bool(_WORDS.search(path.name.lower()))
     if suffix in TEXT_SUFFIXES and path.is_file():
-        return named or suffix in (".csv", ".tsv") or names_photos(path)
+        return named or names_photos(path)
     return suffix == ".parquet" or (named and (suffix in _TABLES or "ubyte" in path.name))
+
+
+def _is_table(path: Path, root: Path) -> bool:
+    return path.parent == root and path.suffix.lower() in (".csv", ".tsv")
+
+
+def _list_above(top: Path, domains: set[str]) -> Path | None:
+    """PACS's lists lie beside `kfold/`, which is easily given in place of their folder."""
+    above, wanted = top.resolve().parent, {(plain(name), TRAIN) for name in domains}
+    for folder in (above, *filter(holds_lists, sorted(above.glob("*/")))):
+        for file in sorted(folder.glob("*.txt")):
+            name, split = split_of(file.stem.removesuffix("_kfold"))
+            if (plain(name), split) in wanted:
+                return file
+    return None
 
 
 def _is_unpacked(archive: Path, used: set[Path]) -> bool:

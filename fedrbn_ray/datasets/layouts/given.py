@@ -60,7 +60,9 @@ def _domain(name: object, given: Any, size: int, numbers: dict[str, int]) -> Dom
     if not isinstance(given, Mapping):
         return _split(where, given, size, numbers).with_test_split(str(name))
     if set(given) != {"train", "test"}:
-        raise InputError(f"{where} must have the keys 'train' and 'test', not {[*given]}")
+        raise InputError(
+            f"{where} must have the keys 'train' and 'test', not {[*given]}; rename them"
+        )
     pool = _split(f"{where}['train']", given["train"], size, numbers)
     return DomainImages(pool, _split(f"{where}['test']", given["test"], size, numbers))
 
@@ -101,7 +103,9 @@ def _from_pairs(where: str, pairs: Iterable[Any], size: int) -> Split:
     for row, pair in enumerate(pairs):
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             kind = type(pair).__name__
-            raise InputError(f"{where}: item {row} must be (image, label), not {kind}")
+            raise InputError(
+                f"{where}: item {row} must be (image, label), not {kind}; yield such pairs"
+            )
         image = pixels(pair[0]) if isinstance(pair[0], Image.Image) else _array(pair[0])
         image = checked_images(f"{where}, item {row}", image[None], may_be_black=True)[0]
         images.append(resize(image, size))

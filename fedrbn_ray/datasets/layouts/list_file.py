@@ -8,7 +8,9 @@ from typing import NamedTuple
 from fedrbn_ray.datasets.files import PHOTO, is_photo, plain, reading_as, shared_start, walk
 from fedrbn_ray.utils.errors import InputError
 
-_LINE = re.compile(rf"""\s*"?(.+?{PHOTO})"?(?:[\s,;]+"?(-?\w.*?)"?)?[\s,;]*""", re.IGNORECASE)
+# A label is a number or a name. A number with more after it is one of several columns.
+_LABEL = r"-?\d+(?:\.0*)?|(?!\d+[\s,;.])\w.*?"
+_LINE = re.compile(rf"""\s*"?(.+{PHOTO})"?(?:[\s,;]+"?({_LABEL})"?)?[\s,;]*""", re.IGNORECASE)
 
 
 class Line(NamedTuple):

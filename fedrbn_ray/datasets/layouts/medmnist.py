@@ -62,6 +62,15 @@ def read_medmnist_file(path: Path) -> PublishedSet:
         check_memory(size, f"unpacked, {path}", "download a smaller size of it")
         keys = {s: key for s, key in _KEYS.items() if s != VALIDATION or "val_images" in arrays}
         splits = {split: _split(path, arrays, key) for split, key in keys.items()}
+    classes = np.unique(splits[TRAIN].labels)
+    if _subject(path):  # MedMNIST's own sets count their classes from 0, with no gap.
+        classes = np.arange(len(classes))
+    for split in splits.values():
+        if (strays := np.setdiff1d(split.labels, classes)).size:
+            raise InputError(
+                f"{path}: the label {strays[0]} is none of its {len(classes)} training classes; "
+                "download it again"
+            )
     images, notes = official(path.stem, splits)
     return PublishedSet("MedMNIST's .npz", path.stem, images, [path], None, notes, _subject(path))
 
@@ -80,7 +89,4 @@ def _split(path: Path, arrays: np.lib.npyio.NpzFile, key: str) -> Split:
         )
     where = f"{path} ({key})"
     images = checked_images(where, images)
-    labels = checked_labels(where, labels, len(images))
-    if labels.dtype.kind == "i" and labels.min() < 0:
-        raise InputError(f"{where}: the label {labels.min()} is no class; download it again")
-    return Split(images, labels)
+    return Split(images, checked_labels(where, labels, len(images)))

@@ -213,6 +213,7 @@ FILES = [
     (idx_gz, "train-images-idx3-ubyte.gz", lambda f: f.write_bytes(idx_bytes(GREY[TRAIN]))),
     (svhn, "test_32x32.mat", lambda f: mat(f, TEST, LABELS[TEST])),
     (medmnist, "pathmnist.npz", lambda f: medmnist(f.parent, test_labels=LABELS)),
+    (medmnist, "pathmnist.npz", lambda f: medmnist(f.parent, test_labels=STRAY[TEST])),
     (parquet, "train-00001-of-00002.parquet", lambda f: shard(f, VAL, label=STRAY)),
     (parquet, "test-00000-of-00001.parquet", lambda f: shard(f, TEST, label=LABELS - 1)),
 ]

@@ -160,6 +160,7 @@ def test_photos_in_one_folder_take_their_labels_as_classes(bare, tmp_path):
         (lambda text: "", "painting_test.txt lists no photo"),
         (lambda text: text[:-9], "painting_test.txt, line 15: .* is not a photo's path"),
         (lambda text: text[:-3], "painting_test.txt, line 15: 4.jpg has no label"),
+        (lambda text: text[:-1] + " 1", "painting_test.txt, line 15: .* is not a photo's path"),
         (lambda text: text[:-2] + "0", "disagree: .*painting_test.txt, line 15"),
         (lambda text: lines("painting", range(5), first=1), "disagree: .*painting_test.txt"),
         (lambda text: text.replace("bird/0", "bird/9"), "twice .*painting_test.txt, line 6"),
@@ -228,6 +229,11 @@ def test_an_empty_class_folder_gets_a_line(request, data):
     (folder / "painting/hat/.DS_Store").touch()
     (note,) = list_data(str(folder)).notes
     assert note.startswith("empty class folder") and note.endswith("painting/hat")
+
+
+def test_lists_just_outside_the_data_folder_get_a_line(root):
+    (note,) = list_data(str(root / "painting")).notes
+    assert "painting_train.txt is outside the data folder" in note
 
 
 def test_two_photos_a_class_are_refused_with_the_cause_and_the_remedy(bare):
