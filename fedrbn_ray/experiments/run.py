@@ -51,7 +51,7 @@ def run_experiment(
     manifest = parse_manifest(stored, store) if stored else {}
     search = Search(request, manifest.get("search"))
 
-    listing = list_data(first.data)
+    listing = list_data(first.data, manifest.get("data", {}).get("layout"))
     request.use_domains([domain.name for domain in listing.domains], resuming=bool(stored))
     for note in sorted(request.notes):
         make_console().print(f"Note: {note}")

@@ -31,7 +31,7 @@ def store_given(domains: Mapping[str, Any], image_size: int) -> Path:
     numbers: dict[str, int] = {}
     sources = {str(name): _domain(name, domains[name], image_size, numbers) for name in domains}
     if len(sources) < len(domains):
-        raise InputError(f"two of the domains {list(domains)} have the same name")
+        raise InputError(f"two of the domains {list(domains)} have the same name; rename one")
     arrays = as_arrays(sources)
     digest = hashlib.sha256()
     for key, array in arrays.items():
@@ -60,7 +60,9 @@ def _domain(name: object, given: Any, size: int, numbers: dict[str, int]) -> Dom
     if not isinstance(given, Mapping):
         return _split(where, given, size, numbers).with_test_split(str(name))
     if set(given) != {"train", "test"}:
-        raise InputError(f"{where} must have the keys 'train' and 'test', not {[*given]}")
+        raise InputError(
+            f"{where} must have the keys 'train' and 'test', not {[*given]}; rename them"
+        )
     pool = _split(f"{where}['train']", given["train"], size, numbers)
     return DomainImages(pool, _split(f"{where}['test']", given["test"], size, numbers))
 
@@ -76,7 +78,9 @@ def _split(where: str, given: Any, size: int, numbers: dict[str, int]) -> Split:
             resized = [resize(image, size) for image in checked_images(where, _array(images))]
             return Split(np.stack(resized), checked_labels(where, _array(labels), len(resized)))
         if len(images) != len(labels):
-            raise InputError(f"{where}: {len(images)} images, but {len(labels)} labels")
+            raise InputError(
+                f"{where}: {len(images)} images, but {len(labels)} labels; give each one"
+            )
         return _from_pairs(where, zip(images, labels, strict=True), size)
     if hasattr(given, "batch_sampler"):
         raise InputError(f"{where} is a DataLoader; pass its .dataset")
@@ -99,12 +103,14 @@ def _from_pairs(where: str, pairs: Iterable[Any], size: int) -> Split:
     for row, pair in enumerate(pairs):
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             kind = type(pair).__name__
-            raise InputError(f"{where}: item {row} must be (image, label), not {kind}")
+            raise InputError(
+                f"{where}: item {row} must be (image, label), not {kind}; yield such pairs"
+            )
         image = pixels(pair[0]) if isinstance(pair[0], Image.Image) else _array(pair[0])
         image = checked_images(f"{where}, item {row}", image[None], may_be_black=True)[0]
         images.append(resize(image, size))
         labels.append(_array(pair[1]))
     if not images:
-        raise InputError(f"{where} has no images")
+        raise InputError(f"{where} has no images; give it some, or leave it out")
     check_not_black(where, stack := np.stack(images))
     return Split(stack, checked_labels(where, np.stack(labels), len(images)))
