@@ -52,7 +52,7 @@ def difference(model: Prepared) -> float:
     """For an AT user and an ST user, whose second round calibrates."""
     build, settings = model.spec.architecture, model.spec.settings
     in_float64: Callable[[], nn.Module] = lambda: build().double()  # noqa: E731
-    spec = replace(model.spec, architecture=in_float64, shuffle=False, random_start=False)
+    spec = replace(model.spec, architecture=in_float64, shuffle=False)
     images = np.random.default_rng(0).random((2 * _IMAGES, 3, *[settings.image_size] * 2))
     dataset = Dataset(images, np.arange(len(images)) % len(_CLASSES), (), len(_CLASSES))
     shares = np.arange(len(images)).reshape(2, -1)
@@ -75,7 +75,12 @@ def main() -> None:
     equal = 0
     for name in (names := sys.argv[1:] or list(SIDES)):
         flags = {"model": name, "image_size": SIDES.get(name, 64), "rounds": 2, "lr": 0.001}
-        flags |= {"warmup_rounds": 1, "attack_steps": 2, "batch_size": _IMAGES}
+        flags |= {
+            "warmup_rounds": 1,
+            "attack_steps": 2,
+            "batch_size": _IMAGES,
+            "attack_start": "none",
+        }
         models, cells, worst, seconds = Models(_CLASSES), [], 0.0, 0.0
         for method in ("fatavg", "fedrbn"):
             start = time.perf_counter()

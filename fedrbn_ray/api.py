@@ -24,6 +24,7 @@ from fedrbn_ray.config.request import Request
 from fedrbn_ray.config.schema import Launch, Settings
 from fedrbn_ray.config.spaces import Space, load_space, parse_space
 from fedrbn_ray.datasets.layouts.given import store_given
+from fedrbn_ray.datasets.partition import store_partition
 from fedrbn_ray.evaluation.export import export_user, user_module
 from fedrbn_ray.experiments.arguments import plain, within_callers_task
 from fedrbn_ray.experiments.run import run_experiment
@@ -180,6 +181,8 @@ def _experiment(
     resume: bool,
     on_round: _OnRound | None,
 ) -> Run:
+    if not isinstance(partition := settings.get("partition", ""), str | os.PathLike):
+        settings = {**settings, "partition": store_partition(partition)}
     given = within_callers_task(plain(settings))
     check_keys(given, Settings.names() + Launch.names(), "in the call")
     request = Request(given, None, space, seeds, ARGUMENTS)

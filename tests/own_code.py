@@ -180,6 +180,19 @@ class HalfFedRBN(Method):
     propagates = True
 
 
+class OwnLossAndWeights(Method):
+    def at_loss(self, step):
+        return cross_entropy(step.f(step.x), step.y)
+
+    def aggregation_weights(self, users):
+        return [1 + user.id for user in users]
+
+
+def in_float64(num_classes):
+    layers = nn.Conv2d(3, 2, 3, bias=False), nn.BatchNorm2d(2), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(72, num_classes)).double()
+
+
 def lazy(num_classes):
     return nn.Sequential(nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(num_classes))
 

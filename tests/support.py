@@ -35,6 +35,10 @@ def make_settings(**values):
     return settings
 
 
+def without_start(settings):
+    return settings.model_copy(update={"attack_start": "none"})
+
+
 def make_trials(points, domains, num_classes, labels=None):
     return Planner(domains, [*map(str, range(num_classes))], labels).plan(points)
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fedrbn_ray.config.attack import REACH
+
 Function = Callable[[Tensor], Tensor]
 
 
@@ -30,7 +32,7 @@ class PGD:
     def __call__(
         self, f: Function, x: Tensor, y: Tensor, objective: Function | None = None
     ) -> Tensor:
-        step_size = 1.25 * self.epsilon / self.steps if self.step_size is None else self.step_size
+        step_size = REACH * self.epsilon / self.steps if self.step_size is None else self.step_size
         # One clamp to these is the projection onto the ε-ball and then onto [0, 1].
         low, high = (x - self.epsilon).clamp(0, 1), (x + self.epsilon).clamp(0, 1)
         attacked = x

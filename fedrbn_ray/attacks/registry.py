@@ -1,4 +1,4 @@
-"""The attacks of `evaluate`, by name."""
+"""The attacks that score a model, by name."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from fedrbn_ray.attacks.autoattack import AutoAttack
+from fedrbn_ray.attacks.cw import CW
 from fedrbn_ray.attacks.l2_pgd import L2PGD
 from fedrbn_ray.attacks.pgd import PGD, Function
 from fedrbn_ray.attacks.square import Square
-from fedrbn_ray.config.evaluation import Attack
+from fedrbn_ray.config.attack import Attack
 
 
 def make_attack(
@@ -21,6 +22,8 @@ def make_attack(
     if attack.name == "square":
         return Square(attack.epsilon, attack.steps, generator)
     assert attack.step_size is not None
-    kind = L2PGD if attack.name == "pgd-l2" else PGD
-    start = None if attack.name == "fgsm" else generator
+    kind: type[PGD | L2PGD] = (
+        L2PGD if attack.name == "pgd-l2" else CW if attack.name == "cw" else PGD
+    )
+    start = None if attack.name == "fgsm" or attack.start == "none" else generator
     return kind(attack.epsilon, attack.steps, start, attack.step_size)

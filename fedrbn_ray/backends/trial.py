@@ -73,7 +73,7 @@ class TrialRunner:
         spec = TrialSpec.of(settings, dataset.num_classes, handling=trial.handling)
         if checkpoint:
             spec = spec.for_stored((checkpoint.last.shared | checkpoint.last.local[0]).keys())
-        users = make_users(dataset.domains, settings, dataset.labels)
+        users = make_users(dataset.domains, settings, dataset.labels, trial.partition)
         federation = Federation(spec, users, clients, trial.image_costs, trial.start)
         self._training = Training(federation, checkpoint)
 

@@ -9,18 +9,25 @@ DOMAINS = {
     "digits": ("MNIST", "SVHN", "USPS", "SynthDigits", "MNIST_M"),
     "domainnet": ("real", "clipart", "infograph", "painting", "quickdraw", "sketch"),
 }
-_NO_METHODS = ("base", "divergence", "registry", "views")
+_NO_METHODS = ("base", "losses", "parts", "registry", "views")
 METHODS = [
     file.stem.replace("_", "-")
     for file in sorted(PACKAGE.glob("methods/[a-z]*.py"))
     if file.stem not in _NO_METHODS
 ]
 PAPER_METHODS = ("fedrbn", "fatbn", "fatavg", "fatavg-dbn", "fatprox", "fedrob")
+WITH_OWN_LOSS = ("fedrob", "trades", "mart", "calfat")  # `at_loss` is none of theirs.
+ATTACKS = ("fgsm", "pgd", "cw", "pgd-l2", "square", "autoattack")
 
 MODELS = {
     "small": "fedrbn_ray.models.small:small",
     "digit-net": "fedrbn_ray.models.digit_net:digit_net",
     "alexnet": "fedrbn_ray.models.alexnet:alexnet",
+    "nin": "fedrbn_ray.models.nin:nin",
+    "calfat-cnn": "fedrbn_ray.models.calfat_cnn:calfat_cnn",
+    "cifar-resnet18": "fedrbn_ray.models.resnets:cifar_resnet18",
+    "preact-resnet18": "fedrbn_ray.models.resnets:preact_resnet18",
+    "wrn-28-10": "fedrbn_ray.models.resnets:wrn_28_10",
 }
 TIMM = "timm/"
 

@@ -1,48 +1,38 @@
 """What `evaluate` and `export` can be asked for."""
 
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from fedrbn_ray.config.schema import Schema, Settings, TestBN, ThreatModel, check_epsilon, setting
+from fedrbn_ray.config.attack import Attack, scoring_attack
+from fedrbn_ray.config.catalogue import ATTACKS
+from fedrbn_ray.config.schema import (
+    SEVERAL,
+    Schema,
+    Settings,
+    Start,
+    TestBN,
+    ThreatModel,
+    check_epsilon,
+    setting,
+)
 from fedrbn_ray.config.values import CountOrAll, Real, Whole, one_of
 
-ATTACKS = ("fgsm", "pgd", "pgd-l2", "square", "autoattack")
 HUGE_EPSILON = 1.0  # Any image may become any other.
-_L2_EPSILON, _L2_STEPS, _QUERIES = 0.5, 20, 1000
-_PGDS = {"pgd", "pgd-l2"}
+_L2_EPSILON, _L2_STEPS, _CW_STEPS, _QUERIES = 0.5, 20, 30, 1000
+_PGDS = {"pgd", "cw", "pgd-l2"}
 _READERS = {
     "steps": _PGDS,
     "step_size": _PGDS,
+    "attack_start": _PGDS,
     "queries": {"square"},
     "restarts": {*_PGDS, "square"},
 }
 
 
-class Attack(NamedTuple):
-    name: str
-    epsilon: float
-    steps: int | None = None
-    step_size: float | None = None
-    restarts: int = 1
-
-    @property
-    def norm(self) -> str:
-        return "L2" if self.name == "pgd-l2" else "Linf"
-
-
 def pgd(epsilon: float, steps: int, restarts: int = 1, name: str = "pgd") -> Attack:
     """With steps that can cross the ball from any start, as Madry et al. advise."""
     return Attack(name, epsilon, steps, 2.5 * epsilon / steps, restarts)
-
-
-def _several(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.split(",")
-    return value if isinstance(value, list | tuple) else [value]
-
-
-_SEVERAL = BeforeValidator(_several)
 
 
 class Choice(Schema):
@@ -57,22 +47,28 @@ class Choice(Schema):
 
 class Evaluation(Choice):
     data: str | None = setting("run", None, "the data, if it has moved (default: the run's)")
-    attack: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], _SEVERAL] = setting(
+    attack: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], SEVERAL] = setting(
         "attack", "pgd", f"{', '.join(ATTACKS)}, or several joined by commas", min_length=1
     )
-    epsilon: Annotated[tuple[Annotated[Real, Field(gt=0)], ...], _SEVERAL] | None = setting(
+    epsilon: Annotated[tuple[Annotated[Real, Field(gt=0)], ...], SEVERAL] | None = setting(
         "attack",
         None,
         f"the radius, or several joined by commas (default: the run's; {_L2_EPSILON} for pgd-l2)",
     )
     steps: Whole | None = setting(
-        "attack", None, f"PGD's steps (default: the run's; {_L2_STEPS} for pgd-l2)", ge=1
+        "attack",
+        None,
+        f"PGD's steps (default: the run's; {_CW_STEPS} for cw, {_L2_STEPS} for pgd-l2)",
+        ge=1,
     )
     step_size: Real | None = setting(
         "attack",
         None,
         "of PGD (default: 2.5 epsilon/steps, or the run's if --steps is not given)",
         gt=0,
+    )
+    attack_start: Start | None = setting(
+        "attack", None, "random or none (default: the run's, or random with --restarts)"
     )
     queries: Whole = setting("attack", _QUERIES, "of the Square attack", ge=1)
     restarts: Whole = setting("attack", 1, "random starts that an image must survive", ge=1)
@@ -92,8 +88,10 @@ class Evaluation(Choice):
         for name, readers in _READERS.items():
             if name in self.model_fields_set and not readers & set(self.attack):
                 raise ValueError(f"{name} has no effect on {' or '.join(self.attack)}")
-        if self.step_size and self.step_size >= 1 and "pgd" in self.attack:
+        if self.step_size and self.step_size >= 1 and {"pgd", "cw"} & set(self.attack):
             raise ValueError(f"step_size must be below 1; did you mean {self.step_size:g}/255?")
+        if self.restarts > 1 and self.attack_start == "none":
+            raise ValueError("restarts need a random start, or they would all be the same")
         if self.epsilon and "pgd-l2" in self.attack and len(set(self.attack)) > 1:
             raise ValueError("epsilon means another thing to pgd-l2, so run that attack by itself")
         for epsilon in self.epsilon if self.epsilon and "pgd-l2" not in self.attack else ():
@@ -104,10 +102,11 @@ class Evaluation(Choice):
         return self
 
     def attacks(self, run: Settings) -> list[Attack]:
+        own = scoring_attack(run.model_dump()).epsilon
         return [
             self._attack(name, epsilon, run)
             for name in dict.fromkeys(self.attack)
-            for epsilon in self.epsilon or [_L2_EPSILON if name == "pgd-l2" else run.epsilon]
+            for epsilon in self.epsilon or [_L2_EPSILON if name == "pgd-l2" else own]
         ]
 
     def _attack(self, name: str, epsilon: float, run: Settings) -> Attack:
@@ -118,7 +117,9 @@ class Evaluation(Choice):
         if name == "square":
             return Attack(name, epsilon, self.queries, None, self.restarts)
         attack = pgd(epsilon, self.steps or _L2_STEPS, self.restarts, name)
-        if name == "pgd" and not self.steps:  # The run's own attack.
-            steps = run.attack_steps
-            attack = Attack(name, epsilon, steps, 1.25 * epsilon / steps, self.restarts)
-        return attack._replace(step_size=self.step_size or attack.step_size)
+        if name != "pgd-l2" and not self.steps:  # With the steps of the run's own attack.
+            own = scoring_attack(run.model_dump(), epsilon)
+            steps = _CW_STEPS if name == "cw" and own.name != "cw" else own.steps
+            attack = attack._replace(steps=steps, step_size=own.step_size)
+        start = self.attack_start or ("random" if self.restarts > 1 else run.attack_start)
+        return attack._replace(step_size=self.step_size or attack.step_size, start=start)

@@ -8,12 +8,14 @@ from fedrbn_ray.config.domain_readings import Readings, meaning
 from fedrbn_ray.config.domains import Selection
 from fedrbn_ray.config.files import check_keys, read_mapping
 from fedrbn_ray.config.layers import FLAGS, Layer, validate
-from fedrbn_ray.config.presets import PRESETS
-from fedrbn_ray.config.schema import Launch, Searching, Settings
+from fedrbn_ray.config.partition import read_partition
+from fedrbn_ray.config.presets import PRESETS, preset_for
+from fedrbn_ray.config.schema import ONLY_IF, WHOLE_POOL, Launch, Searching, Settings
 from fedrbn_ray.config.spaces import MAX_TRIALS, Space, random_axes
 from fedrbn_ray.utils.errors import InputError
 
 _LAUNCH = frozenset(Launch.names())
+_MAY_BE_UNREAD = ("size_concentration", "label_concentration", "classes_per_user")  # As in 0.4.
 
 
 class Request:
@@ -47,7 +49,9 @@ class Request:
         self._readings: Readings | None = None
         self._resuming = False
         self.notes: set[str] = set()
+        self._partitions: dict[str, int] = {}  # Each file's users in a domain.
         self.extremes = self._extremes()
+        self._refuse_unread(given)
         if seeds > 1 and len({settings.seed for settings in self.extremes[::seeds]}) > 1:
             raise InputError("the space sweeps seed already, so --seeds cannot be added to it")
 
@@ -59,8 +63,9 @@ class Request:
     def settings(self, point: dict[str, Any]) -> list[Settings]:
         """A point whose random axes are drawn, with every seed."""
         space = Layer(point, str(self.space.path) if self.space else FLAGS)
-        layers = [Layer(PRESETS[self.launch.preset]), space, *self._given]
-        settings = validate(Settings, layers, without=_LAUNCH)
+        chosen = [space, *self._given]
+        defaults = Layer(self._defaults({k: v for each in chosen for k, v in each.values.items()}))
+        settings = validate(Settings, [defaults, *chosen], without=_LAUNCH)
         own = self._given if self.space and self.space.builtin else [space, *self._given]
         typed = [layer.values["at_domains"] for layer in own if "at_domains" in layer.values]
         # A preset or a built-in space never means a name.
@@ -68,6 +73,33 @@ class Request:
             at_domains = self._read(self._readings, typed[-1])
             settings = settings.model_copy(update={"at_domains": at_domains})
         return [settings.model_copy(update={"seed": settings.seed + n}) for n in range(self._seeds)]
+
+    def _defaults(self, chosen: dict[str, Any]) -> dict[str, Any]:
+        """The preset, less what the chosen settings would trip over."""
+        method = chosen.get("method", PRESETS[self.launch.preset].get("method"))
+        values = preset_for(self.launch.preset, str(method).strip().lower())
+        if str(chosen.get("optimizer")).strip().lower().startswith("adam"):
+            values["momentum"] = 0
+        if str(chosen.get("test_set", "share")).strip().lower() != "share":
+            values["max_test"] = "all"
+        if isinstance(file := chosen.get("partition"), str) and file not in ("none", ""):
+            if file not in self._partitions:
+                self._partitions[file] = len(next(iter(read_partition(file).values())))
+            values |= WHOLE_POOL | {
+                "label_skew": "none",
+                "users_per_domain": self._partitions[file],
+            }
+        return values
+
+    def _refuse_unread(self, given: set[str]) -> None:
+        """In a sweep, it is enough that some trial reads it."""
+        asked = given.union(*self.grid) & ONLY_IF.keys()
+        for name in sorted(asked.difference(_MAY_BE_UNREAD)):
+            other, values = ONLY_IF[name]
+            default = Settings.model_fields[name].default
+            changed = any(getattr(each, name) != default for each in self.extremes)
+            if changed and not any(getattr(each, other) in values for each in self.extremes):
+                raise InputError(f"{name} has no effect unless {other} is {' or '.join(values)}")
 
     def _read(self, readings: Readings, typed: Any) -> Selection:
         try:

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from fedrbn_ray.config.catalogue import METHODS, MODELS, TIMM
+from fedrbn_ray.config.catalogue import ATTACKS, METHODS, MODELS, TIMM, WITH_OWN_LOSS
 from fedrbn_ray.config.domains import Domains
 from fedrbn_ray.config.presets import PRESETS
-from fedrbn_ray.config.values import CountOrAll, Real, Whole, one_of
+from fedrbn_ray.config.values import CountOrAll, Counts, Real, Whole, counts, one_of, word_or
 
 BUILTIN = "builtin"
 # What a method's own settings start with, so that no later setting of ours can take their names.
@@ -40,6 +40,8 @@ def _not_in_percent(share: Any) -> Any:
 
 
 Epsilon = Annotated[Real, AfterValidator(check_epsilon)]
+_StepSize = Annotated[Epsilon, Field(gt=0)]
+Start = Annotated[str, one_of("start", ("random", "none"))]
 Share = Annotated[Real, BeforeValidator(_not_in_percent)]
 TestBN = Annotated[str, one_of("test BN", ("clean", "adv-uniform", "adv"))]
 ThreatModel = Annotated[str, one_of("threat model", ("pixel", "released"))]
@@ -90,20 +92,41 @@ class Settings(Schema):
 
     users_per_domain: Whole = setting("users", 5, "users who share each domain's images", ge=1)
     users_per_round: CountOrAll = setting("users", "all", "users drawn to train in a round, or all")
-    share_sizes: Annotated[str, one_of("share sizes", ("equal", "dirichlet"))] = setting(
-        "users", "equal", "the sizes of a domain's users' shares: equal or dirichlet"
+    share_sizes: Annotated[str, one_of("share sizes", ("equal", "dirichlet", "long-tail"))] = (
+        setting(
+            "users", "equal", "the sizes of a domain's users' shares: equal, dirichlet or long-tail"
+        )
     )
     size_concentration: Real = setting(
         "users", 1, "concentration of Dirichlet-sized shares; lower is more unequal", gt=0
     )
-    label_skew: Annotated[str, one_of("label skew", ("none", "dirichlet", "classes"))] = setting(
-        "users", "none", "how a domain's users' training classes differ: none, dirichlet or classes"
+    size_ratio: Real = setting(
+        "users", 10, "of the largest share to the smallest, in a long tail", ge=1
+    )
+    label_skew: Annotated[str, one_of("label skew", ("none", "dirichlet", "classes", "shards"))] = (
+        setting(
+            "users",
+            "none",
+            "how users' training classes differ: none, dirichlet, classes or shards",
+        )
     )
     label_concentration: Real = setting(
         "users", 0.5, "concentration of Dirichlet label skew; lower is more skewed", gt=0
     )
     classes_per_user: Whole = setting(
         "users", 2, "classes that a user trains on under that skew", ge=1
+    )
+    shard_spill: Share = setting(
+        "users", 0.02, "share of a user's shard that each other user gets", ge=0, lt=1
+    )
+    min_user_images: Whole = setting(
+        "users", 2, "fewest training images of a user under Dirichlet label skew", ge=2
+    )
+    partition: str = setting(
+        "users", "none", "JSON file that lists each user's training images, or none", min_length=1
+    )
+    test_set: Annotated[str, one_of("test set", ("share", "domain", "whole"))] = setting(
+        "users", "share", "what a user is tested on: their share, their domain's, or the whole set"
     )
     at_ratio: Share = setting("users", 0.2, "share of AT users within each AT domain", ge=0, le=1)
     at_domains: Domains = setting(
@@ -120,10 +143,10 @@ class Settings(Schema):
         "half",
         "half (mean 0.5, standard deviation 0.5), imagenet or none, unless the model has its own",
     )
-    augment: Annotated[str, one_of("augmentation", ("none", "flip-rotate"))] = setting(
+    augment: Annotated[str, one_of("augmentation", ("none", "crop-flip", "flip-rotate"))] = setting(
         "data",
         "none",
-        "none, or flip-rotate to flip training images and turn them by up to 30 degrees",
+        "none; crop-flip, after padding by 4; or flip-rotate, by up to 30 degrees",
     )
     pool_images: CountOrAll = setting(
         "data", "all", "take the first N of a domain's training pool, or all"
@@ -149,12 +172,39 @@ class Settings(Schema):
     rounds: Whole = setting("training", 20, "communication rounds", ge=1)
     local_epochs: Whole = setting("training", 1, "epochs that a user trains in a round", ge=1)
     batch_size: Whole = setting("training", 32, "images in a mini-batch", ge=2)
-    lr: Real = setting("training", 0.1, "SGD learning rate", gt=0)
-    lr_schedule: Annotated[str, one_of("schedule", ("constant", "cosine"))] = setting(
-        "training", "constant", "constant, or cosine to lower the rate from round to round"
+    at_loss: Annotated[str, one_of("AT loss", ("mixed", "adversarial", "trades", "mart"))] = (
+        setting(
+            "training",
+            "mixed",
+            "of an AT user: mixed (half of it clean), adversarial, trades or mart",
+        )
     )
-    momentum: Real = setting("training", 0, "SGD momentum, which restarts every round", ge=0, lt=1)
-    weight_decay: Real = setting("training", 0, "SGD weight decay, on every parameter", ge=0)
+    at_beta: Real = setting("training", 6, "weight of the KL term in trades and mart", ge=0)
+    optimizer: Annotated[str, one_of("optimiser", ("sgd", "nesterov", "adam", "adamw"))] = setting(
+        "training", "sgd", "a user's, which restarts every round: sgd, nesterov, adam or adamw"
+    )
+    lr: Real = setting("training", 0.1, "a user's learning rate", gt=0)
+    lr_schedule: Annotated[str, one_of("schedule", ("constant", "cosine", "step"))] = setting(
+        "training", "constant", "constant, or cosine or step to lower the rate between rounds"
+    )
+    lr_milestones: Counts = setting(
+        "training", "none", "the rounds after which a step schedule lowers the rate, as in 100,150"
+    )
+    lr_decay: Real = setting("training", 0.1, "factor at each of those milestones", gt=0, lt=1)
+    momentum: Real = setting("training", 0, "of sgd and nesterov", ge=0, lt=1)
+    weight_decay: Real = setting("training", 0, "weight decay, on every parameter", ge=0)
+    aggregation: Annotated[str, one_of("aggregation", ("images", "uniform"))] = setting(
+        "training", "images", "users' weights in the mean: their images, or uniform"
+    )
+    server_optimizer: Annotated[
+        str, one_of("server optimiser", ("none", "momentum", "adam", "yogi"))
+    ] = setting("training", "none", "steps along the mean update: none, momentum, adam or yogi")
+    server_lr: Annotated[float | str, word_or("auto", Annotated[Real, Field(gt=0)])] = setting(
+        "training", "auto", "its rate; auto is 1 for momentum, and 0.01 for adam and yogi"
+    )
+    server_momentum: Real = setting("training", 0.9, "its momentum, or first beta", ge=0, lt=1)
+    server_beta2: Real = setting("training", 0.99, "second beta of its adam and yogi", ge=0, lt=1)
+    server_tau: Real = setting("training", 0.001, "adaptivity of its adam and yogi", gt=0)
     precision: Annotated[str, one_of("precision", ("float32", "tf32", "bf16"))] = setting(
         "training", "float32", "of training, not of evaluation: float32, tf32 (CUDA only) or bf16"
     )
@@ -164,7 +214,26 @@ class Settings(Schema):
     seed: Whole = setting("training", 0, "seed of every random draw", ge=0)
 
     epsilon: Epsilon = setting("attack", "8/255", "L-infinity radius, for pixels in [0, 1]", ge=0)
-    attack_steps: Whole = setting("attack", 7, "PGD steps, in training and evaluation", ge=1)
+    attack_steps: Whole = setting("attack", 7, "PGD's steps in training", ge=1)
+    attack_step_size: Annotated[float | str, word_or("auto", _StepSize)] = setting(
+        "attack", "auto", "their size; auto is 1.25 epsilon/steps"
+    )
+    attack_start: Start = setting("attack", "random", "in training and evaluation: random or none")
+    attack_budgets: Counts = setting(
+        "attack", "none", "each AT user's own steps, in turn, as in 10,3,1; 0 makes an ST user"
+    )
+    eval_attack: Annotated[str, one_of("attack", ("pgd", "cw"))] = setting(
+        "attack", "pgd", "of validation and the test: pgd or cw"
+    )
+    eval_attack_steps: Annotated[int | str, word_or("same", Annotated[Whole, Field(ge=1)])] = (
+        setting("attack", "same", "its steps, or the same as training's")
+    )
+    eval_step_size: Annotated[float | str, word_or("same", _StepSize)] = setting(
+        "attack", "same", "their size, or the same as training's"
+    )
+    eval_epsilon: Annotated[float | str, word_or("same", Annotated[Epsilon, Field(ge=0)])] = (
+        setting("attack", "same", "its radius, or the same as training's")
+    )
     threat_model: ThreatModel = setting(
         "attack", "pixel", "pixel, or released to compare with the paper's Digits numbers"
     )
@@ -184,27 +253,58 @@ class Settings(Schema):
     def _one_rule_sizes_the_shares(self) -> Self:
         if self.label_skew != "none" and self.share_sizes != "equal":
             raise ValueError("label_skew sets the shares' sizes itself, so leave share_sizes equal")
+        if self.partition != "none":
+            for name, value in _UNDER_A_PARTITION.items():
+                if getattr(self, name) != value:
+                    raise ValueError(f"partition deals the images itself, so leave {name} {value}")
+        return self
+
+    @model_validator(mode="after")
+    def _optimizer_is_whole(self) -> Self:
+        if self.optimizer == "nesterov" and not self.momentum:
+            raise ValueError("the optimiser nesterov needs a momentum, such as 0.9")
+        if self.optimizer.startswith("adam") and self.momentum:
+            raise ValueError(f"{self.optimizer} has betas of its own, so set momentum to 0")
+        milestones = counts(self.lr_milestones)
+        if self.lr_schedule == "step" and not milestones:
+            raise ValueError("a step schedule needs lr_milestones, as in 100,150")
+        if milestones != sorted(set(milestones) - {0}):
+            raise ValueError("lr_milestones must be rounds from 1 up, in rising order")
         return self
 
 
+WHOLE_POOL = {"pool_images": "all", "max_train": "all", "max_val": "all"}
+_UNDER_A_PARTITION = {"label_skew": "none", "share_sizes": "equal", **WHOLE_POOL}
 # These act through nothing but the users that they make, so two values may come to the same trial.
 MAKES_USERS = [
-    *("users_per_domain", "share_sizes", "size_concentration"),
-    *("label_skew", "label_concentration", "classes_per_user"),
+    *("users_per_domain", "share_sizes", "size_concentration", "size_ratio"),
+    *("label_skew", "label_concentration", "classes_per_user", "shard_spill", "min_user_images"),
     *("at_ratio", "at_domains"),
     *("pool_images", "val_ratio", "max_train", "max_val", "max_test"),
 ]
-# Each is read only while that other setting has that value.
-_ONLY_IF = {
-    "size_concentration": ("share_sizes", "dirichlet"),
-    "label_concentration": ("label_skew", "dirichlet"),
-    "classes_per_user": ("label_skew", "classes"),
+_ADAPTIVE = ("adam", "yogi")
+# Each is read only while that other setting has one of those values.
+ONLY_IF = {
+    "size_concentration": ("share_sizes", ("dirichlet",)),
+    "size_ratio": ("share_sizes", ("long-tail",)),
+    "label_concentration": ("label_skew", ("dirichlet",)),
+    "min_user_images": ("label_skew", ("dirichlet",)),
+    "classes_per_user": ("label_skew", ("classes",)),
+    "shard_spill": ("label_skew", ("shards",)),
+    "at_beta": ("at_loss", ("trades", "mart")),
+    "lr_milestones": ("lr_schedule", ("step",)),
+    "lr_decay": ("lr_schedule", ("step",)),
+    "server_lr": ("server_optimizer", ("momentum", *_ADAPTIVE)),
+    "server_momentum": ("server_optimizer", ("momentum", *_ADAPTIVE)),
+    "server_beta2": ("server_optimizer", _ADAPTIVE),
+    "server_tau": ("server_optimizer", _ADAPTIVE),
 }
 
 
 def switched_off(values: Mapping[str, Any]) -> set[str]:
     """The settings that another's value leaves unread."""
-    return {name for name, (other, value) in _ONLY_IF.items() if values[other] != value}
+    unread = {name for name, (other, its) in ONLY_IF.items() if values[other] not in its}
+    return unread | ({"at_loss"} if values["method"] in WITH_OWN_LOSS else set())
 
 
 # Trials that differ in one of these face another task, so their scores do not rank them.
@@ -221,6 +321,15 @@ class Searching(Schema):
     search_seed: Whole = Field(default=0, ge=0)
     wave: Whole = Field(default=4, ge=1)
     early_stopping: Annotated[str, one_of("early stopping", ("none", "asha"))] = "none"
+
+
+def _several(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.split(",")
+    return value if isinstance(value, list | tuple) else [value]
+
+
+SEVERAL = BeforeValidator(_several)
 
 
 def _runs(given: Any) -> Any:
@@ -246,6 +355,9 @@ class Launch(Schema):
         "run",
         None,
         "runs, joined by commas, whose finished trials are not trained again (default: none)",
+    )
+    evaluate: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], SEVERAL] | None = (
+        setting("run", None, "attacks, joined by commas, that `evaluate` then runs (default: none)")
     )
     track: Annotated[str, one_of("tracker", ("none", "wandb", "mlflow", "wandb,mlflow"))] = setting(
         "run", "none", "also log to wandb, mlflow or wandb,mlflow"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 
 from fedrbn_ray.utils.errors import unknown
 
@@ -46,6 +46,34 @@ def _count_or_all(value: Any) -> Any:
     return int(whole[1])
 
 
+def word_or(word: str, kind: Any) -> BeforeValidator:
+    """For a number whose default follows from other settings."""
+    adapter = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
+
+    def check(value: Any) -> Any:
+        if isinstance(value, str) and value.strip().lower() == word:
+            return word
+        try:
+            return adapter.validate_python(value)
+        except ValidationError as error:
+            raise ValueError(validation_problem(error)) from None
+
+    return BeforeValidator(check)
+
+
+def _counts(value: Any) -> str:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    texts = [str(item).strip().lower() for item in items]
+    if texts != ["none"] and not (texts and all(re.fullmatch(r"[0-9]{1,9}", t) for t in texts)):
+        raise ValueError("must be whole numbers with commas between, or none")
+    return ",".join(text.lstrip("0") or "0" for text in texts)
+
+
+def counts(text: str) -> list[int]:
+    """The numbers of a `Counts`."""
+    return [] if text == "none" else [int(number) for number in text.split(",")]
+
+
 def one_of(kind: str, choices: Collection[str], or_else: str | None = None) -> BeforeValidator:
     """Any other name that matches the pattern `or_else` passes as it is."""
 
@@ -72,6 +100,7 @@ def validation_problem(errors: ValidationError) -> str:
 Whole = Annotated[int, BeforeValidator(_not_boolean), AfterValidator(_not_vast)]
 Real = Annotated[float, BeforeValidator(parse_real)]
 CountOrAll = Annotated[int | str, BeforeValidator(_count_or_all)]
+Counts = Annotated[str, BeforeValidator(_counts)]  # As text, to fit one cell of a table.
 
 
 def limit(count: int | str, available: int) -> int:

@@ -1,19 +1,29 @@
 """A setting's value, and an attack, as tables and messages write them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
+
+from fedrbn_ray.config.attack import REACH, Attack
 
 _ATTACKS = {
     "fgsm": "FGSM",
     "pgd": "PGD-{:.0f}",
+    "cw": "CW-{:.0f}",
     "pgd-l2": "L2 PGD-{:.0f}",
     "square": "Square-{:.0f}",
     "autoattack": "AutoAttack",
 }
+_IN_PIXELS = ("epsilon", "eval_epsilon", "attack_step_size", "eval_step_size")
 
 
 def value_text(name: str, value: Any) -> str:
-    if name == "epsilon" and value and (levels := round(value * 255, 9)) % 1 == 0:
+    if (
+        name in _IN_PIXELS
+        and isinstance(value, float)
+        and value
+        and (levels := round(value * 255, 9)) % 1 == 0
+    ):
         return f"{levels:g}/255"
     if value is None:
         return "-"
@@ -23,9 +33,18 @@ def value_text(name: str, value: Any) -> str:
 def attack_text(row: Mapping[str, Any]) -> str:
     """Of a row of evaluations.csv, like `PGD-100 (step 0.025ε) ×5 at ε=8/255`."""
     name: str = _ATTACKS.get(row["attack"], row["attack"]).format(row["steps"])
-    if row["attack"].startswith("pgd") and row["epsilon"]:
-        name += f" (step {row['step_size'] / row['epsilon']:.3g}ε)"
+    if row["attack"].startswith(("pgd", "cw")) and row["epsilon"]:
+        start = ", no random start" if row.get("attack_start") == "none" else ""
+        name += f" (step {row['step_size'] / row['epsilon']:.3g}ε{start})"
     restarts = f" ×{row['restarts']}" if row["restarts"] > 1 else ""
     epsilon = value_text("epsilon" if row["norm"] == "Linf" else "", row["epsilon"])
     released = ", released" if row["threat_model"] == "released" else ""
     return f"{name}{restarts} at ε={epsilon}{released}"
+
+
+def scoring_text(attack: Attack) -> str:
+    """Of a run's own attack. The paper's step size goes without saying."""
+    assert attack.steps
+    text = attack_text(attack.row() | {"attack_start": attack.start, "threat_model": ""})
+    usual = attack.step_size == REACH * attack.epsilon / attack.steps and attack.start == "random"
+    return re.sub(r" \(.*\)", "", text) if usual else text

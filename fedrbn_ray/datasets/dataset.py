@@ -22,17 +22,24 @@ class Split(NamedTuple):
 
     images: NDArray[Any]
     labels: NDArray[Any]
+    places: NDArray[Any] | None = None  # Where the source had each, once they are shuffled.
 
     @classmethod
     def joined(cls, splits: Sequence["Split"]) -> "Split":
-        return cls(*(np.concatenate(arrays) for arrays in zip(*splits, strict=True)))
+        return cls(
+            *(np.concatenate(arrays) for arrays in zip(*(s[:2] for s in splits), strict=True))
+        )
 
     def take(self, rows: NDArray[Any] | slice) -> "Split":
-        return Split(self.images[rows], self.labels[rows])
+        places = None if self.places is None else self.places[rows]
+        return Split(self.images[rows], self.labels[rows], places)
 
     def shuffled(self, domain: str) -> "Split":
         """Folders are sorted by class, and `pool_images` takes the first images."""
-        return self.take(stream(0, "pool order", domain).permutation(len(self.labels)))
+        order = stream(0, "pool order", domain).permutation(len(self.labels))
+        return self.take(order)._replace(
+            places=order if self.places is None else self.places[order]
+        )
 
     def with_test_split(self, domain: str) -> "DomainImages":
         """A fifth of every class becomes the test split. It is the same under every `seed`."""
@@ -59,7 +66,8 @@ def as_arrays(domains: Mapping[str, DomainImages]) -> dict[str, NDArray[Any]]:
     arrays = {"names": np.array(list(domains))}
     for place, domain in enumerate(domains.values()):
         for kind, split in domain._asdict().items():
-            arrays[f"{place}.{kind}.images"], arrays[f"{place}.{kind}.labels"] = split
+            parts = split._asdict().items()
+            arrays |= {f"{place}.{kind}.{name}": each for name, each in parts if each is not None}
     return arrays
 
 
@@ -67,7 +75,9 @@ def read_domains(path: Path) -> dict[str, DomainImages]:
     with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
 
         def split(key: str) -> Split:
-            return Split(arrays[f"{key}.images"], arrays[f"{key}.labels"])
+            return Split(
+                arrays[f"{key}.images"], arrays[f"{key}.labels"], arrays.get(f"{key}.places")
+            )
 
         return {
             name: DomainImages(split(f"{place}.pool"), split(f"{place}.test"))

@@ -16,6 +16,14 @@ def owners(
     classes = np.unique(labels)
     if settings.label_skew == "dirichlet":
         parts = rng.dirichlet(np.full(users, settings.label_concentration), len(classes))
+        least = settings.min_user_images
+        if users * least > len(labels):
+            raise InputError(
+                f"min_user_images is {least}, but {domain}'s {users} users share {len(labels)} "
+                "training images; lower it, or users_per_domain"
+            )
+    elif settings.label_skew == "shards":
+        parts = _shards(len(classes), users, settings.shard_spill)
     else:
         parts = _holders(domain, len(classes), settings, rng)
     owner = np.empty(len(labels), np.int64)
@@ -36,6 +44,18 @@ def owners(
         owner[np.flatnonzero(owner == richest)[-1]] = poorest
         sizes[[poorest, richest]] += 1, -1
     return owner
+
+
+def _shards(classes: int, users: int, spill: float) -> NDArray[np.float64]:
+    """SFAT's: the classes, in order, are cut into a shard for each user. The others get `spill`."""
+    if users * spill >= 1 and users > 1:
+        raise InputError(
+            f"with {users} users, a shard_spill of {spill:g} leaves a shard's owner no more than "
+            f"the others; it must be below 1/{users}"
+        )
+    ends, starts = np.arange(1, users + 1) * classes / users, np.arange(classes)[:, None]
+    home = np.diff((ends - starts).clip(0, 1), prepend=0)
+    return np.asarray(home * (1 - users * spill) + spill)
 
 
 def _holders(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedrbn_ray.config.values import limit
-from fedrbn_ray.datasets.dataset import Domain, DomainImages
+from fedrbn_ray.datasets.dataset import Domain, DomainImages, Split
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.text import decoded
 
@@ -27,6 +27,8 @@ class Listing:
     images: Sequence[Any]  # Arrays, or photos: paths, or rows of Parquet files.
     notes: Sequence[str] = ()
     files: Collection[Path] = ()  # Those that were read, besides photos.
+    # Each image's index in its domain's training set, as that was given. None for other images.
+    places: Sequence[int | None] = ()
 
     @property
     def photos(self) -> bool:
@@ -82,7 +84,13 @@ def make_listing(
     labels = np.array([number[name] for name in names], np.int64)
     images = [image for split in splits for image in split.images]
     notes = [*map(decoded, notes), *_check_classes(domains, list(number), labels)]
-    return Listing(layout, tuple(domains), tuple(number), labels, images, notes, files)
+    places = [place for source in sources.values() for place in _places(*source)]
+    return Listing(layout, tuple(domains), tuple(number), labels, images, notes, files, places)
+
+
+def _places(pool: Split, test: Split) -> list[int | None]:
+    trained = range(len(pool.labels)) if pool.places is None else pool.places.tolist()
+    return [*trained, *([None] * len(test.labels) if test.places is None else test.places.tolist())]
 
 
 def _check_classes(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrbn_ray.config.presets import PRESETS
+from fedrbn_ray.config.catalogue import ARCHIVES
 from fedrbn_ray.config.schema import BUILTIN
 from fedrbn_ray.datasets.dataset import Dataset, resize
 from fedrbn_ray.datasets.files import ARCHIVE, subfolders, walk
@@ -92,8 +92,8 @@ def _why_no_folder(data: str, path: Path) -> str:
     if path.exists():
         packed = ARCHIVE.fullmatch(path.name)
         return f"is a file; {'unpack it, and ' if packed else ''}give the folder that holds it"
-    for name, preset in PRESETS.items():
-        if preset.get("data") == data:
+    for name in ARCHIVES:
+        if f"data/{name}" == data:
             return f"does not exist; run `fedrbn data fetch {name}`, or pass --data"
     return "does not exist; correct --data"
 

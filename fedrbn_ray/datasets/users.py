@@ -1,16 +1,21 @@
 """Dividing each domain among its users, and choosing who can afford adversarial training."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import hashlib
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedrbn_ray.config.domain_readings import Readings
 from fedrbn_ray.config.schema import Settings
-from fedrbn_ray.config.values import limit, nearest
+from fedrbn_ray.config.values import counts, limit, nearest
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.label_skew import owners
+from fedrbn_ray.datasets.partition import Partition
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.randomness import stream
 
@@ -27,29 +32,69 @@ class User:
     train: Rows
     val: Rows
     test: Rows
+    budget: int | None = None  # Their own attack steps.
+
+    def attack_steps(self, settings: Settings) -> int:
+        return (self.budget or settings.attack_steps) if self.at else 0
 
 
 def make_users(
-    domains: Sequence[Domain], settings: Settings, labels: Rows | None = None
+    domains: Sequence[Domain],
+    settings: Settings,
+    labels: Rows | None = None,
+    partition: Partition | None = None,
 ) -> list[User]:
-    """Only label skew needs the data set's `labels`."""
+    """Only label skew needs the data set's `labels`. No test share depends on the `partition`."""
     at_domains = at_domain_names(domains, settings)
     count = settings.users_per_domain
     at_count = max(nearest(settings.at_ratio, count), settings.at_ratio > 0)
     splits = {domain.name: _splits(domain, settings) for domain in domains}
     _check_capacity(domains, splits, settings)
+    whole = np.concatenate([test for *_, test in splits.values()])
+    if settings.test_set == "whole" and len(domains) > 1:  # Its first images are a fair sample.
+        whole = stream(settings.seed, "whole test set").permutation(whole)
     users: list[User] = []
-    for name, rows in splits.items():
-        for place, (train, val, test) in enumerate(_shares(name, *rows, settings, labels)):
-            at = name in at_domains and place < at_count
-            users.append(User(len(users), name, at, train, val, test))
+    for name, (train, val, test) in splits.items():
+        own = (
+            partition.of(name, settings)
+            if partition
+            else _shares(name, train, val, settings, labels)
+        )
+        shared = whole if settings.test_set == "whole" else test
+        tests = np.array_split(test, count) if settings.test_set == "share" else [shared] * count
+        for place, rows in enumerate(zip(*own, tests, strict=True)):
+            users.append(User(len(users), name, name in at_domains and place < at_count, *rows))
     drawn = settings.users_per_round
     if isinstance(drawn, int) and drawn > len(users):
         raise InputError(
             f"users_per_round is {drawn}, but there are {len(users)} users; lower it, or raise "
             "users_per_domain"
         )
+    return _with_budgets(users, counts(settings.attack_budgets))
+
+
+def _with_budgets(users: list[User], budgets: list[int]) -> list[User]:
+    able = [user for user in users if user.at]
+    if len(budgets) > len(able) > 0:
+        raise InputError(
+            f"attack_budgets has {len(budgets)} numbers, but there are {len(able)} AT users; "
+            "give fewer, or raise at_ratio"
+        )
+    for user, steps in zip(able, cycle(budgets), strict=False):
+        users[user.id] = replace(user, at=steps > 0, budget=steps or None)
     return users
+
+
+def stand_ins(users: Sequence[User], local: Mapping[int, Mapping[str, NDArray[Any]]]) -> list[int]:
+    """For each user, the first who has the same model and the very same test images."""
+    sharing = Counter(id(user.test) for user in users)
+    first: dict[Hashable, int] = {}
+
+    def key(user: User) -> Hashable:
+        tensors = local[user.id].values() if sharing[id(user.test)] > 1 else ()
+        return id(user.test), *(hashlib.sha256(each.tobytes()).digest() for each in tensors)
+
+    return [first.setdefault(key(user), user.id) for user in users]
 
 
 def at_domain_names(domains: Sequence[Domain], settings: Settings) -> list[str]:
@@ -57,20 +102,23 @@ def at_domain_names(domains: Sequence[Domain], settings: Settings) -> list[str]:
 
 
 def _shares(
-    name: str, train: Rows, val: Rows, test: Rows, settings: Settings, labels: Rows | None
-) -> Iterable[tuple[Rows, Rows, Rows]]:
+    name: str, train: Rows, val: Rows, settings: Settings, labels: Rows | None
+) -> tuple[list[Rows], list[Rows]]:
     count = settings.users_per_domain
     if settings.label_skew != "none":
         assert labels is not None
         owner = owners(name, labels[train], settings, _LEAST_TRAIN)
-        trains, vals = [train[owner == user] for user in range(count)], np.array_split(val, count)
-    elif settings.share_sizes == "equal":
-        trains, vals = np.array_split(train, count), np.array_split(val, count)
-    else:
-        concentration = np.full(count, settings.size_concentration)
-        parts = stream(settings.seed, "share sizes", name).dirichlet(concentration)
-        trains, vals = _deal(train, parts, _LEAST_TRAIN), _deal(val, parts, int(len(val) >= count))
-    return zip(trains, vals, np.array_split(test, count), strict=True)
+        return [train[owner == user] for user in range(count)], np.array_split(val, count)
+    if settings.share_sizes == "equal":
+        return np.array_split(train, count), np.array_split(val, count)
+    rng = stream(settings.seed, "share sizes", name)
+    if settings.share_sizes == "dirichlet":
+        parts = rng.dirichlet(np.full(count, settings.size_concentration))
+    else:  # In a random order, or the AT users would be the largest.
+        sizes = rng.permutation(np.geomspace(1, settings.size_ratio, count))
+        sizes = (sizes / sizes.sum() * len(train) - _LEAST_TRAIN).clip(1e-9)
+        parts = sizes / sizes.sum()
+    return _deal(train, parts, _LEAST_TRAIN), _deal(val, parts, int(len(val) >= count))
 
 
 def _deal(rows: Rows, parts: NDArray[np.float64], least: int) -> list[Rows]:
@@ -100,7 +148,8 @@ def _splits(domain: Domain, settings: Settings) -> tuple[Rows, Rows, Rows]:
 def _check_capacity(
     domains: Sequence[Domain], splits: dict[str, tuple[Rows, Rows, Rows]], settings: Settings
 ) -> None:
-    needs = {"training": _LEAST_TRAIN, "validation": 1 if settings.eval_every else 0, "test": 1}
+    needs = {"training": _LEAST_TRAIN, "validation": 1 if settings.eval_every else 0}
+    needs["test"] = int(settings.test_set == "share")
     most, name, kind, images = min(
         (len(rows) // needs[kind], name, kind, len(rows))
         for name, split in splits.items()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrbn_ray.config.evaluation import HUGE_EPSILON, Attack, pgd
+from fedrbn_ray.config.attack import Attack
+from fedrbn_ray.config.evaluation import HUGE_EPSILON, pgd
+from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.runs.layout import EVALUATION_FILES
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.store import Store
@@ -49,7 +50,8 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        what = json.dumps([self.target, self.attack, self.samples, self.check])
+        attack = self.attack[:-1] if self.attack.start == "random" else self.attack  # As in 0.4.
+        what = json.dumps([self.target, attack, self.samples, self.check])
         return f"{self.attack.name}-{hashlib.sha256(what.encode()).hexdigest()[:16]}"
 
     @property
@@ -63,6 +65,11 @@ class Job:
         for name, flags in {"clean": self.clean, "attacked": self.attacked}.items():
             content[name] = {k: "".join(np.where(flags[k], "1", "0")) for k in sorted(flags)}
         store.write(f"{_FOLDER}/{self.key}.json", json.dumps(content, indent=1).encode())
+
+
+def users_per_test_set(settings: Settings, users: int) -> int:
+    """How many users are tested on the same images."""
+    return {"share": 1, "domain": settings.users_per_domain, "whole": users}[settings.test_set]
 
 
 def stored_jobs(run: StoredRun) -> dict[str, Job]:
@@ -85,10 +92,10 @@ def _parse(content: dict[str, Any]) -> Job:
     return Job(Target(**content["target"]), Attack(**content["attack"]), **fields)
 
 
-def checks(target: Target, epsilon: float, images: int, users: int) -> list[Job]:
+def checks(target: Target, epsilon: float, samples: int, users: int) -> list[Job]:
     """RA against ε, up to a huge one, and a black-box attack to set beside PGD."""
     epsilon = epsilon or 8 / 255
     radii = [share * epsilon for share in _CURVE if share * epsilon < HUGE_EPSILON]
     attacks = [pgd(radius, _CHECK_STEPS) for radius in (*radii, HUGE_EPSILON)]
     attacks.append(Attack("square", epsilon, _CHECK_QUERIES))
-    return [Job(target, attack, math.ceil(images / users), True, users) for attack in attacks]
+    return [Job(target, attack, samples, True, users) for attack in attacks]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fedrbn_ray.config.wording import attack_text
-from fedrbn_ray.evaluation.jobs import Job
+from fedrbn_ray.evaluation.jobs import Job, users_per_test_set
 from fedrbn_ray.evaluation.robustness import accuracy, percent, signs_of_masking, within, worst_case
 from fedrbn_ray.runs.files import Row, csv_bytes
 from fedrbn_ray.runs.layout import EVALUATION_CHECKS, EVALUATION_USERS, EVALUATIONS, RESULTS, USERS
@@ -12,6 +12,11 @@ from fedrbn_ray.utils.grouping import grouped
 
 # Another device rounds differently, and may turn an image or two.
 _SA_DRIFT = 0.5
+
+
+def _start(job: Job) -> Row:
+    """The last column, so that the released ones keep their places."""
+    return {"attack_start": "none" if job.attack.name == "fgsm" else job.attack.start}
 
 
 class Evaluations:
@@ -47,10 +52,10 @@ class Evaluations:
         return [self._rows[job] for job in jobs if job.check and job in self._rows]
 
     def _identity(self, job: Job) -> Row:
-        result, attack = self._run.rows(RESULTS, job.target.trial)[0], job.attack._asdict()
+        result = self._run.rows(RESULTS, job.target.trial)[0]
         return (
             {name: result[name] for name in ("trial", "method", "lambda", "seed")}
-            | {"attack": attack.pop("name"), "norm": job.attack.norm, **attack}
+            | job.attack.row()
             | {"threat_model": job.target.threat_model, "test_bn": job.target.test_bn}
             | {"test_samples": job.samples, "code": job.target.code}
         )
@@ -62,13 +67,16 @@ class Evaluations:
         if abs(sa - before) > _SA_DRIFT:
             warnings.append(f"SA was {before:.1f} in the run, so this is another model")
         rivals = within(job, self._models[job.target])
+        sharing = users_per_test_set(self._run.settings(job.target.trial), job.users)
+        names = {attack_text(self._identity(each) | _start(each)) for each in rivals}
         return self._identity(job) | {
-            "images": sum(map(len, job.attacked.values())),
+            "images": sum(map(len, job.attacked.values())) // sharing,
             "ra": accuracy(job.attacked),
             "sa": sa,
             "worst_ra": accuracy(worst_case(job, self._models[job.target])),
-            "worst_of": "; ".join(sorted({attack_text(self._identity(each)) for each in rivals})),
+            "worst_of": "; ".join(sorted(names)),
             "warnings": "; ".join(text.replace("; ", ", ") for text in dict.fromkeys(warnings)),
+            **_start(job),
         }
 
     def _user_rows(self, job: Job) -> list[Row]:
@@ -79,5 +87,6 @@ class Evaluations:
             | {name: users[user][name] for name in ("user", "domain", "role")}
             | {"images": len(worst[user]), "ra": percent(job.attacked[user])}
             | {"sa": percent(job.clean[user]), "worst_ra": percent(worst[user])}
+            | _start(job)
             for user in sorted(worst)
         ]

@@ -1,6 +1,7 @@
 """What a trial will cost, before it runs."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from fedrbn_ray.backends.failures import explain
 from fedrbn_ray.config.catalogue import PAPER_METHODS
@@ -19,16 +20,24 @@ class Costs:
         self.guessed: dict[str, str] = {}  # Why a method's estimate is a guess, if it is.
 
     def __call__(self, spec: TrialSpec, users: Sequence[User], forward_macs: int) -> RoundCost:
-        settings, method, roles = spec.settings, spec.method, {user.at for user in users}
+        def with_steps(steps: int) -> TrialSpec:
+            return replace(spec, settings=spec.settings.model_copy(update={"attack_steps": steps}))
+
+        alike = [replace(user, budget=None) for user in users]
+        budgets = {user.budget for user in users}
+        by_budget = {k: self._of_roles(with_steps(k), alike)[1] for k in budgets if k}
+        passes = self._of_roles(spec, alike)
+        return round_cost(spec.settings, users, passes, forward_macs, by_budget)
+
+    def _of_roles(self, spec: TrialSpec, users: Sequence[User]) -> list[Passes]:
+        settings, roles = spec.settings, {user.at for user in users}
         if settings.method in PAPER_METHODS:
-            passes = [method._passes(at, calibrate=True in roles) for at in (False, True)]
-        else:
-            key = frozenset(roles), repr(settings.model_copy(update={"seed": 0}))
-            if key not in self._passes:
-                tried = DrySteps(spec, users)
-                self._passes[key] = tried.passes
-                if tried.error:
-                    cause = f"on made-up images it raised {explain(tried.error)}"
-                    self.guessed[settings.method] = cause
-            passes = self._passes[key]
-        return round_cost(settings, users, passes, forward_macs)
+            return [spec.method._passes(at, calibrate=True in roles) for at in (False, True)]
+        key = frozenset(roles), repr(settings.model_copy(update={"seed": 0}))
+        if key not in self._passes:
+            tried = DrySteps(spec, users)
+            self._passes[key] = tried.passes
+            if tried.error:
+                cause = f"on made-up images it raised {explain(tried.error)}"
+                self.guessed[settings.method] = cause
+        return self._passes[key]

@@ -1,5 +1,6 @@
 """The flow of `evaluate`: find the jobs that are left, attack their users, write tables."""
 
+import math
 import tempfile
 import time
 from collections import defaultdict
@@ -12,13 +13,14 @@ import numpy as np
 
 from fedrbn_ray.backends.base import Backend, open_backend
 from fedrbn_ray.backends.failures import explain
+from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.config.evaluation import Evaluation
 from fedrbn_ray.config.layers import Layer, validate
 from fedrbn_ray.config.schema import Launch
 from fedrbn_ray.config.values import limit
 from fedrbn_ray.datasets.dataset import Dataset
-from fedrbn_ray.datasets.users import make_users
-from fedrbn_ray.evaluation.jobs import Job, Target, checks, stored_jobs
+from fedrbn_ray.datasets.users import make_users, stand_ins
+from fedrbn_ray.evaluation.jobs import Job, Target, checks, stored_jobs, users_per_test_set
 from fedrbn_ray.evaluation.stored_model import code_digest, load_model, tested_bn
 from fedrbn_ray.evaluation.tables import Evaluations
 from fedrbn_ray.federated.messages import AttackTask, Broadcast, Clients
@@ -76,10 +78,10 @@ def _jobs(run: StoredRun, trial: str, asked: Evaluation) -> list[Job]:
     threat_model = asked.threat_model or settings.threat_model
     if (Handling.stored(entry).normalization or NORMALIZATIONS[settings.normalize]).name == "none":
         threat_model = "pixel"  # The two are the same on unscaled images.
-    if threat_model == "released" and not set(asked.attack) <= {"fgsm", "pgd"}:
+    if threat_model == "released" and not set(asked.attack) <= {"fgsm", "pgd", "cw"}:
         raise InputError(
-            f"{trial} would be attacked under the threat model 'released', which only fgsm and "
-            "pgd can follow; pass --threat-model pixel"
+            f"{trial} would be attacked under the threat model 'released', which only fgsm, "
+            "pgd and cw can follow; pass --threat-model pixel"
         )
     code, test_bn = code_digest(run, trial, asked), tested_bn(run, trial, asked.test_bn)
     target = Target(trial, settings.rounds, test_bn, threat_model, code)
@@ -87,8 +89,9 @@ def _jobs(run: StoredRun, trial: str, asked: Evaluation) -> list[Job]:
     samples = asked.test_samples if limit(asked.test_samples, most) < most else "all"
     jobs = [Job(target, each, samples, False, entry["users"]) for each in asked.attacks(settings)]
     if asked.check_samples and threat_model == "pixel":
-        images = min(asked.check_samples, limit(samples, most) * entry["users"])
-        jobs += checks(target, settings.epsilon, images, entry["users"])
+        shares = entry["users"] // users_per_test_set(settings, entry["users"])
+        each = math.ceil(min(asked.check_samples, limit(samples, most) * shares) / shares)
+        jobs += checks(target, scoring_attack(settings.model_dump()).epsilon, each, entry["users"])
     return jobs
 
 
@@ -135,23 +138,24 @@ def _attack_model(
     target, by_key = jobs[0].target, {job.key: job for job in jobs}
     model = load_model(run, target.trial, asked, target.threat_model)
     users = make_users(dataset.domains, model.spec.settings, dataset.labels)
-    tasks = []
+    tasks, first = [], stand_ins(users, model.local)
     for job in jobs:
         rows = [user.test[: limit(job.samples, len(user.test))] for user in users]
         labels = dataset.labels[np.concatenate(rows)]
         job.chance = 100 * int(np.bincount(labels).max()) / len(labels)
         job.warnings.update(model.warnings)
-        for k in range(len(users)):
+        for k in dict.fromkeys(first):
             if k not in job.attacked:
                 tasks.append(AttackTask(job.key, k, rows[k], model.local[k], model.bn, job.attack))
+    alike = {first[group[0]]: group for group in grouped(range(len(users)), first.__getitem__)}
     unsaved, due = set[Job](), 0.0
     try:
         for result in clients.attack(Broadcast(model.spec, model.shared, model.round), tasks):
             unsaved.add(job := by_key[result.job])
             job.warnings |= result.warnings
-            job.clean[result.user] = np.array(result.clean)
-            job.attacked[result.user] = np.array(result.attacked)
-            advance(1)
+            for k in alike[result.user]:
+                job.clean[k], job.attacked[k] = np.array(result.clean), np.array(result.attacked)
+                advance(1)
             while unsaved and time.monotonic() > due:
                 unsaved.pop().save(run.store)
                 due = 0 if unsaved else time.monotonic() + _SECONDS_BETWEEN_SAVES

@@ -2,19 +2,23 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.config.catalogue import PAPER_METHODS
 from fedrbn_ray.config.domains import from_column, to_column
 from fedrbn_ray.config.schema import MAKES_USERS, OWN, Settings, switched_off
+from fedrbn_ray.config.values import counts
 from fedrbn_ray.datasets.dataset import Domain
+from fedrbn_ray.datasets.partition import Partition
 from fedrbn_ray.datasets.users import Rows, User, at_domain_names, make_users
 from fedrbn_ray.experiments.estimates import Costs
 from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
+from fedrbn_ray.methods.parts import check_parts
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
 from fedrbn_ray.utils.errors import TooLargeError
 from fedrbn_ray.utils.plugins import is_reference, plugin
@@ -53,7 +57,9 @@ class Planner:
         labels: Rows | None = None,
         named: Collection[str] = (),
         resumed: Collection[str] = (),
+        partitions: Mapping[str, Partition] = {},
     ) -> None:
+        self._partitions = partitions  # By file.
         self._domains, self._labels, self._named = domains, labels, named
         self._resumed = set(resumed)  # The names of the stored run's trials.
         self.costs, self._models = Costs(), Models(classes)
@@ -87,7 +93,9 @@ class Planner:
     def _identify(self, settings: Settings) -> _Identity:
         with user_code(f"cannot make the method {settings.method}"):
             method = registry.make_method(settings)
-        users = make_users(self._domains, settings, self._labels)
+        check_parts(method, settings)
+        partition = self._partitions.get(settings.partition)
+        users = make_users(self._domains, settings, self._labels, partition)
         at_users = sum(user.at for user in users)
         asked = _asked(method, settings, self._domains)
         model = self._models.prepare(settings)
@@ -96,7 +104,7 @@ class Planner:
         point = Point(asked, _test_bn(method, settings, at_users, ignored))
         effective = asked | dict.fromkeys(ignored | {"test_bn"})
         if not at_users:
-            effective["at_domains"] = None
+            effective |= dict.fromkeys(("at_domains", "at_loss", "at_beta", "attack_budgets"))
 
         # Own code may read the very value of one that only makes the users.
         named = plugin(settings.method).names if is_reference(settings.method) else ()
@@ -110,9 +118,11 @@ class Planner:
             model.check()
             counts = len(users), sum(user.at for user in users)
             cost = self.costs(model.spec, users, model.facts.forward_macs)
-            extendable = settings.lr_schedule == "constant" and "rounds" not in method.reads
+            extendable = settings.lr_schedule != "cosine" and "rounds" not in method.reads
             plan = *counts, *cost, model.facts.weight_bytes, extendable
-            about = model.spec.handling, model.start, tuple(model.notes(users))
+            partition = self._partitions.get(settings.partition)
+            notes = *model.notes(users), *(partition.notes if partition else ()), *_notes(settings)
+            about = model.spec.handling, model.start, notes, partition
             trial = Trial("", settings, effective, (), *plan, *about)
         if settings.test_bn == "adv":  # What the saved weights are, if any point asks for it.
             trial = replace(trial, settings=trial.settings.model_copy(update={"test_bn": "adv"}))
@@ -120,6 +130,15 @@ class Planner:
             trial = replace(trial, points=(*trial.points, point))
         self._trials[key] = trial
         return key
+
+
+def _notes(settings: Settings) -> Iterator[str]:
+    """On values that a short try of a longer run may well have, and so are not refused."""
+    attack = scoring_attack(settings.model_dump())
+    if (attack.steps or 0) * (attack.step_size or 0) < attack.epsilon * (1 - 1e-9):
+        yield "the steps of the attack behind RA add up to less than epsilon, so RA is too high"
+    if settings.lr_schedule == "step" and counts(settings.lr_milestones)[0] >= settings.rounds:
+        yield "the run ends before its first milestone, so the learning rate never falls"
 
 
 def _with_each_domain(settings: Settings, domains: Sequence[Domain]) -> list[Settings]:

@@ -9,11 +9,12 @@ from importlib.metadata import version
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from fedrbn_ray.config.layers import flag
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.experiments.planning import Planner
 from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
-from fedrbn_ray.runs.layout import ROUNDS
+from fedrbn_ray.runs.layout import FILE_DIGESTS, ROUNDS
 from fedrbn_ray.runs.manifest import domain_sizes
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Trial
@@ -53,8 +54,8 @@ class Conditions:
         # Its digest misses the files that it reads, and the values inside its objects.
         if any(is_reference(trial["settings"][name]) for name in ("method", "model")):
             return "a method or model of your own"
-        if trial["settings"]["init_from"] != "none":
-            return "--init-from"
+        for name in (name for name, digest in FILE_DIGESTS.items() if trial.get(digest)):
+            return flag(name)
         if {actor["device"] for actor in trial.get("actors", [])} != {self.device}:
             return "another kind of device"
         return None

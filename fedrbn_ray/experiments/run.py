@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from fedrbn_ray.config.layers import ARGUMENTS
 from fedrbn_ray.config.request import Request
+from fedrbn_ray.config.schema import Launch
 from fedrbn_ray.config.spaces import Space
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.experiments.search import Search, check_search
@@ -25,6 +26,7 @@ from fedrbn_ray.runs.records import Observer, Trial
 from fedrbn_ray.runs.store import Folder, Store, open_store
 from fedrbn_ray.runs.writer import RunWriter, check_usable
 from fedrbn_ray.utils.errors import InputError, StorageError, require
+from fedrbn_ray.utils.files import expanded
 from fedrbn_ray.utils.terminal import make_console
 from fedrbn_ray.utils.text import printable
 
@@ -45,6 +47,8 @@ def run_experiment(
     store = open_store(out)
     check_usable(store, resume)
     check_search(request)
+    if "autoattack" in (launch.evaluate or ()):
+        require("pyautoattack", "--evaluate autoattack", extra="autoattack")
     for tracker in launch.trackers:
         require(tracker, f"--track {tracker}", extra=tracker)
     stored = store.read(MANIFEST) if resume else None
@@ -98,7 +102,21 @@ def run_experiment(
             write_report(gather([folder.path]))
             folder.files.upload(REPORT, REPORT_FILES)
             backend.console.print(printable(f"Report: {shown}/{REPORT}"))
+    if launch.evaluate and finished:
+        _evaluate(out, request, report=bool(space) and isinstance(store, Folder))
     return Ended(out, finished, backend.first_error)
+
+
+def _evaluate(out: str, request: Request, report: bool) -> None:
+    from fedrbn_ray.experiments.evaluate import run_evaluation
+    from fedrbn_ray.reporting.report import write_report
+
+    resources = request.launch.model_dump(include=set(Launch.names("resources")), exclude_none=True)
+    make_console().print()
+    run_evaluation(out, {"attack": request.launch.evaluate, **resources}, request.source)
+    if report:
+        write_report(results := gather([expanded(out)]))
+        print_tables(make_console(), replace(results, remarks=[]), ["attacks"])
 
 
 def _claim(

@@ -14,6 +14,7 @@ from fedrbn_ray.config.request import Request
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.listing import Listing
+from fedrbn_ray.datasets.partition import load_partition
 from fedrbn_ray.experiments.planning import Planner, without_too_large
 from fedrbn_ray.experiments.reuse import Conditions, Match, find_matches, take_over
 from fedrbn_ray.experiments.search import Search
@@ -58,9 +59,11 @@ class Sweep:
         if self._sources and self.asha:
             raise InputError("--reuse cannot go with ASHA, which would not judge a reused trial")
         data = listing.domains, listing.classes, listing.labels
+        files = {each.partition for each in request.extremes} - {"none"}
+        partitions = {file: load_partition(file, listing) for file in files}
         if search.named:  # Now, since a bad end of an axis might be drawn only hours later.
-            Planner(*data).plan(request.extremes)
-        self._planner = Planner(*data, search.named, resumed)
+            Planner(*data, partitions=partitions).plan(request.extremes)
+        self._planner = Planner(*data, search.named, resumed, partitions)
         self.trials = self._plan()
         names = (name for each in request.extremes for name in (each.method, each.model))
         self._digests = {name: plugin(name).digest for name in names if is_reference(name)}

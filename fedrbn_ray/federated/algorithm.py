@@ -24,7 +24,7 @@ def run_round(previous: State, server: Server, clients: Clients) -> tuple[State,
 
     shared = server.aggregate(state, users, weights, updates)  # The weighted mean, by default.
     shared = server.update(state, shared)  # As it is, by default.
-    state = replace(state, shared=shared)
+    state = server.optimize(state, shared)  # The same, without a server optimiser.
 
     # Once here serves both the evaluation and the round that come next.
     sources = state.sources(server.users)

@@ -9,7 +9,6 @@ from torch import Tensor
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import Rows
 
-_MOST_DEGREES = 30
 # Every actor of a GPU has a copy, so a larger data set goes there share by share.
 _RESIDENT_BYTES = 2**29
 _FETCH_BYTES = 2**27
@@ -54,15 +53,3 @@ class Batches:
 
     def _place(self, array: object) -> Tensor:
         return torch.tensor(array, device=self._device)
-
-
-def flip_and_rotate(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """As the paper does on DomainNet. Rotation takes the nearest pixel, and fills with black."""
-    # Late, since importing torchvision takes every actor seconds.
-    from torchvision.transforms.v2.functional import horizontal_flip, rotate
-
-    augmented = torch.empty_like(images)
-    for place, image in enumerate(images):
-        flipped = horizontal_flip(image) if rng.random() < 0.5 else image
-        augmented[place] = rotate(flipped, rng.uniform(-_MOST_DEGREES, _MOST_DEGREES))
-    return augmented

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -23,14 +23,19 @@ class RoundCost(NamedTuple):
 
 
 def round_cost(
-    settings: Settings, users: Sequence[User], passes: Sequence[Passes], forward: int
+    settings: Settings,
+    users: Sequence[User],
+    passes: Sequence[Passes],
+    forward: int,
+    by_budget: Mapping[int, Passes] = {},
 ) -> RoundCost:
-    """`passes` are an ST user's and an AT user's. Where a round draws only some of the users,
-    this is the expected cost."""
+    """`passes` are those of an ST user, and of an AT user without a budget. Where a round draws
+    only some of the users, this is the expected cost."""
     st, at = (each.macs(forward) for each in passes)
-    needed = [(at if user.at else st) * len(user.train) * settings.local_epochs for user in users]
+    own = {user: by_budget.get(user.budget or 0, passes[user.at]) for user in users}
+    needed = [own[user].macs(forward) * len(user.train) * settings.local_epochs for user in users]
     padded = [_padded(user, settings) for user in users]
-    paper = [passes[user.at].paper_macs(forward) * _padded(user, settings) for user in users]
+    paper = [own[user].paper_macs(forward) * _padded(user, settings) for user in users]
     total, drawn = len(users), limit(settings.users_per_round, len(users))
     typical = tuple(needed[place * total // drawn] for place in range(drawn))
     macs, paper_macs, images = (sum(each) * drawn // total for each in (needed, paper, padded))

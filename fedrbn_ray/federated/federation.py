@@ -6,7 +6,7 @@ from functools import partial
 from statistics import fmean
 from typing import Literal
 
-from fedrbn_ray.datasets.users import User
+from fedrbn_ray.datasets.users import User, stand_ins
 from fedrbn_ray.federated.algorithm import run_round
 from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.messages import Broadcast, Clients, EvalTask
@@ -76,10 +76,11 @@ class Federation:
         if test_bn == "adv-uniform" and method.propagates:
             local = propagate_uniformly(self._names.bn_layers, local, sources, self._targets)
         bn: Statistics = "adv" if method.dual_bn and test_bn != "clean" and sources else "clean"
-        tasks = [EvalTask(user, local[user.id], split, bn) for user in self.users]
+        ids = stand_ins(self.users, local) if split == "test" else [u.id for u in self.users]
+        tasks = [EvalTask(self.users[k], local[k], split, bn) for k in dict.fromkeys(ids)]
         broadcast = Broadcast.of(self.spec, state.shared, state.round, self._names.frozen)
         scores = self._clients.evaluate(broadcast, tasks)
-        return [scores[user.id] for user in self.users]
+        return [scores[k] for k in ids]
 
     def alpha(self, state: State) -> Alpha | None:
         """The weights that gave the ST users their BN_a, if any did."""

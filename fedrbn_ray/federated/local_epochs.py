@@ -14,7 +14,7 @@ from fedrbn_ray.federated.algorithm import local_update
 from fedrbn_ray.federated.batches import Batches, batch_sizes
 from fedrbn_ray.federated.cost import waived_by_the_paper, work_of
 from fedrbn_ray.federated.messages import Broadcast, TrainTask
-from fedrbn_ray.federated.sgd import descent, learning_rate
+from fedrbn_ray.federated.optimizer import descent, learning_rate
 from fedrbn_ray.methods.views import Step, UserRound
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.models.network import Network
@@ -61,7 +61,7 @@ def local_epochs(
         extras=f.place(sent.extras | task.extras),
         kept=kept,
         batches=partial(epoch, np.arange(images)),
-        _pgd=spec.attack(f.device, "train", user.id, round_),
+        _pgd=spec.training_attack(f.device, user, round_),
     )
     sums, counts = defaultdict(list), Counter[str]()
 

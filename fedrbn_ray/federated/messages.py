@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from fedrbn_ray.config.evaluation import Attack
+from fedrbn_ray.config.attack import Attack
 from fedrbn_ray.datasets.users import Rows, User
 from fedrbn_ray.federated.reports import AttackResult, Score
 from fedrbn_ray.federated.spec import TrialSpec

@@ -63,6 +63,7 @@ class UserReport(NamedTuple):
     test_images: int
     ra: float
     sa: float
+    attack_steps: int | None = None  # In training.
 
 
 class Tested(NamedTuple):

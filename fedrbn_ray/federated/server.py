@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.exact_sum import weighted_mean
 from fedrbn_ray.federated.messages import Broadcast, TrainTask, Update, UserUpdate
+from fedrbn_ray.federated.server_optimizer import server_step
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.state import State
 from fedrbn_ray.methods.fedrbn import Propagation
@@ -87,7 +89,9 @@ class Server:
         for user, weight in zip(users, weights, strict=True):
             own = by_id[user.id], user, state.local[user.id], state.kept.get(user.id, {})
             extras = to_arrays(self.method.user_extras(server, user), "the result of user_extras")
-            cost = user.images * self._costs[user.at]
+            # Roughly, since it only balances the clients' work.
+            budget = user.attack_steps / self._spec.settings.attack_steps
+            cost = user.images * (self._costs[0] + (self._costs[1] - self._costs[0]) * budget)
             tasks.append(TrainTask(*own, weight, self._calibrate, cost, extras))
         return tasks
 
@@ -128,6 +132,14 @@ class Server:
         shared = self.method.server_update(self.view(state), to_tensors(aggregated))
         return self._shared("server_update", shared, state)
 
+    def optimize(self, state: State, aggregated: Arrays) -> State:
+        """Running statistics are no parameters, and stay as they were aggregated."""
+        if (settings := self._spec.settings).server_optimizer == "none":
+            return replace(state, shared=aggregated)
+        before = {name: state.shared[name] for name in self._names.parameters}
+        after, moments = server_step(settings, before, aggregated, state.moments)
+        return replace(state, shared=aggregated | after, moments=moments)
+
     def _shared(self, hook: str, tensors: object, state: State) -> Arrays:
         """A frozen parameter that the hook has at most rounded stays the very same array."""
         shared = _checked(hook, tensors, state.shared)
@@ -162,7 +174,7 @@ class Server:
         return replace(state, server_kept=to_arrays(self._kept, "server.kept"), alpha=alpha)
 
     def view(self, state: State) -> ServerRound:
-        users = [_info(user, state) for user in self.users]
+        users = [_info(user, state, self._spec.settings) for user in self.users]
         layers, parameters, _ = self._names
         hidden = state.shared, state.local, self.logged, self._alphas
         return ServerRound(self._round, users, layers, parameters, self._kept, *hidden)
@@ -175,10 +187,10 @@ def _mean(shared: Arrays, updates: Sequence[Update]) -> Arrays:
     return shared | mean | {name: np.asarray(shared[name] + by) for name, by in moved.items()}
 
 
-def _info(user: User, state: State) -> UserInfo:
+def _info(user: User, state: State, settings: Settings) -> UserInfo:
     losses = dict(sorted(state.losses.get(user.id, {}).items()))
-    trained = user.id in state.trained
-    return UserInfo(user.id, user.domain, user.at, len(user.train), losses, trained)
+    trained, steps = user.id in state.trained, user.attack_steps(settings)
+    return UserInfo(user.id, user.domain, user.at, len(user.train), losses, trained, steps)
 
 
 def _by_user(updates: Sequence[Update]) -> dict[int, UserUpdate]:

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from fedrbn_ray.attacks.pgd import PGD
+from fedrbn_ray.attacks.registry import make_attack
+from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.config.schema import Settings
-from fedrbn_ray.federated.batches import flip_and_rotate
+from fedrbn_ray.datasets.users import User
+from fedrbn_ray.federated.augmentation import AUGMENTATIONS
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.registry import make_method
 from fedrbn_ray.models.dual_bn import give_moving_averages
 from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.interface import NORMALIZATIONS, Normalization
+from fedrbn_ray.models.kernels.layers import Layer
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.registry import architecture
 from fedrbn_ray.utils.errors import InputError
@@ -32,7 +36,6 @@ class TrialSpec:
     handling: Handling = field(default_factory=Handling)
     moving_averages: bool = False  # Give one to a BN layer that has none, even without dual BN.
     shuffle: bool = True
-    random_start: bool = True
     # Survives pickling, so that a client can tell whether the network that it holds still fits.
     id: uuid.UUID = field(default_factory=uuid.uuid4, init=False)
 
@@ -92,11 +95,23 @@ class TrialSpec:
     def augmentation(self, user: int, round_: int) -> Callable[[Tensor], Tensor] | None:
         if self.settings.augment == "none":
             return None
-        return partial(flip_and_rotate, rng=stream(self.settings.seed, "augment", user, round_))
+        augment = AUGMENTATIONS[self.settings.augment]
+        return partial(augment, rng=stream(self.settings.seed, "augment", user, round_))
 
-    def attack(self, device: torch.device, purpose: str, user: int, round_: int) -> PGD:
-        start = self.generator(device, purpose, user, round_) if self.random_start else None
-        return PGD(self.settings.epsilon, self.settings.attack_steps, start)
+    def training_attack(self, device: torch.device, user: User, round_: int) -> PGD:
+        settings, start = self.settings, self.generator(device, "train", user.id, round_)
+        size = None if isinstance(settings.attack_step_size, str) else settings.attack_step_size
+        steps = user.budget or settings.attack_steps
+        return PGD(
+            settings.epsilon, steps, start if settings.attack_start == "random" else None, size
+        )
+
+    def attack(
+        self, device: torch.device, purpose: str, user: int, round_: int
+    ) -> Callable[[Layer, Tensor, Tensor], Tensor]:
+        """Of validation and the test."""
+        generator = self.generator(device, purpose, user, round_)
+        return make_attack(scoring_attack(self.settings.model_dump()), generator, set())
 
     def generator(
         self, device: torch.device, purpose: str, user: int, round_: int

@@ -24,10 +24,11 @@ class State:
     server_kept: Arrays = field(default_factory=dict)
     alpha: NDArray[Any] | None = None  # The weights of this round's propagation.
     work: Counter[str] = field(default_factory=Counter)  # After the warm-up: see `cost.py`.
+    moments: Arrays = field(default_factory=dict)  # Of the server's optimiser.
 
     def model(self) -> "State":
         """Enough to test it. What a method keeps, as FedRob's matrices, may outweigh the rest."""
-        return replace(self, kept={}, server_kept={})
+        return replace(self, kept={}, server_kept={}, moments={})
 
     def sources(self, users: Sequence[User]) -> list[int]:
         """The AT users whose BN_a has seen an attack."""

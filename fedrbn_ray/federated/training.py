@@ -85,10 +85,10 @@ class Training:
         if val and test_bn != "adv":
             val = _mean(self._federation.evaluate(state, "val", test_bn))
         scores = self._federation.evaluate(state, "test", test_bn)
-        users = [
-            UserReport(u.id, u.domain, "AT" if u.at else "ST", len(u.train), len(u.test), *score)
-            for u, score in zip(self._federation.users, scores, strict=True)
-        ]
+        users = []
+        for user, score in zip(self._federation.users, scores, strict=True):
+            who = user.id, user.domain, "AT" if user.at else "ST", len(user.train), len(user.test)
+            users.append(UserReport(*who, *score, user.attack_steps(self._settings)))
         return Tested(val, _mean(scores), users)
 
     def _notes(self, state: State) -> list[str]:

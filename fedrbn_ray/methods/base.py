@@ -8,6 +8,13 @@ from torch.nn.functional import cross_entropy
 
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.config.values import limit
+from fedrbn_ray.methods.losses import (
+    adversarial_loss,
+    mart_loss,
+    mixed_loss,
+    trades_loss,
+    trades_objective,
+)
 from fedrbn_ray.methods.views import ByUser, ServerRound, Step, Updates, UserInfo, UserRound
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.utils.errors import InputError
@@ -54,10 +61,12 @@ class Method:
 
     def at_loss(self, step: Step) -> Tensor | None:
         """What an AT user descends. None, if the hook has run its backward passes itself."""
-        clean = cross_entropy(step.f(step.x, "clean"), step.y)
-        adv = cross_entropy(step.f(self.attack(step), "adv"), step.y)
-        step.log(clean=clean, adv=adv)
-        return (clean + adv) / 2
+        if (kind := self.settings.at_loss) == "mixed":
+            return mixed_loss(step, self.attack)
+        if kind == "adversarial":
+            return adversarial_loss(step, self.attack, self.dual_bn)
+        loss = trades_loss if kind == "trades" else mart_loss
+        return loss(step, self.attack, self.settings.at_beta)
 
     def st_loss(self, step: Step) -> Tensor | None:
         """The same for an ST user."""
@@ -73,6 +82,8 @@ class Method:
 
     def attack_objective(self, step: Step) -> Callable[[Tensor], Tensor]:
         """What that attack maximises: a function from the attacked images' logits to a number."""
+        if self.settings.at_loss == "trades":
+            return trades_objective(step)
         return lambda logits: cross_entropy(logits, step.y, reduction="sum")
 
     def before_step(self, step: Step) -> None:
@@ -90,7 +101,7 @@ class Method:
 
     def aggregation_weights(self, users: Sequence[UserInfo]) -> Sequence[float]:
         """The weights, in any scale, of the users who are about to train."""
-        return [user.images for user in users]
+        return [1 if self.settings.aggregation == "uniform" else user.images for user in users]
 
     def broadcast_extras(self, server: ServerRound) -> Mapping[str, Tensor]:
         """Tensors for all of them, which reach `step.extras`."""
@@ -120,8 +131,10 @@ class Method:
     # The paper's methods alone have these. Any other is counted, and taken to need all it reads.
 
     def _passes(self, at: bool, calibrate: bool) -> Passes:
-        steps = self.settings.attack_steps
-        return Passes(needed=2 * steps + 6, paper=3 * steps + 3) if at else Passes(3, 3)
+        steps, kind = self.settings.attack_steps, self.settings.at_loss
+        trained = 3 if kind == "adversarial" else 6
+        looks = kind == "trades" or (kind == "adversarial" and self.dual_bn)  # A pass without loss.
+        return Passes(2 * steps + trained + looks, 3 * steps + 3 + looks) if at else Passes(3, 3)
 
     def _ignored(self, at_users: int, st_users: int) -> set[str]:
         """Those of `reads` that cannot change the result with these users."""

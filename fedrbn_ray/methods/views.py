@@ -25,6 +25,7 @@ class UserInfo:
     images: int  # For training.
     losses: Mapping[str, float]  # The means of what they logged when they last trained.
     trained: bool = False  # In any round so far.
+    attack_steps: int = 0  # Their budget in training, which is 0 for an ST user.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from fedrbn_ray.utils.text import printable
 
 def report(folders: Sequence[Path]) -> None:
     results, console = gather(folders), make_console()
-    print_tables(console, results, ["summary", "benchmark", "ablation", "evaluations"])
+    print_tables(console, results, ["summary", "benchmark", "ablation", "evaluations", "attacks"])
     write_report(results)
     folder = results.runs[0].folder
     console.print(f"\nReport: {folder / REPORT} (tables and figures: {folder / REPORT_FILES})")

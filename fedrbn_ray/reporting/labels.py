@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from fedrbn_ray.config.domains import from_column, quoted
 from fedrbn_ray.config.schema import OWN
-from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.reporting.results import AT_SETTING, STUDY, Configuration, varied
+from fedrbn_ray.config.wording import scoring_text, value_text
+from fedrbn_ray.reporting.results import AT_SETTING, Configuration, varied
 
 _METHODS = {
     "fedrbn": "FedRBN",
@@ -77,8 +77,10 @@ def at_text(config: Configuration) -> str:
 
 
 def study_text(config: Configuration) -> str:
-    data, threat_model, epsilon, steps = config.values(STUDY)
-    attack = f"PGD-{steps} at ε={value_text('epsilon', epsilon)}"
+    (data, threat_model), attack = (
+        config.values(("data", "threat_model")),
+        scoring_text(config.attack),
+    )
     return f"{data} ({len(config.domains)}-domain), {attack}, threat model {threat_model}"
 
 

@@ -1,9 +1,9 @@
-"""The paper's two tables, with its own figures under ours."""
+"""The paper's two tables, with its own figures under those of ours that follow its protocol."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedrbn_ray.config.catalogue import DOMAINS
+from fedrbn_ray.config.catalogue import benchmark_of
 from fedrbn_ray.reporting import published as paper
 from fedrbn_ray.reporting.formats import Entry, Number, Table, score
 from fedrbn_ray.reporting.labels import at_share, at_text, method_name, setting_texts, threat_notes
@@ -43,7 +43,8 @@ def _table(
 ) -> Table | None:
     if not any(config.finished for config in configs):
         return None
-    theirs = paper.published(kind, paper.benchmark_for(configs[0]))
+    # Any other data has the rows of Digits, for their order.
+    theirs = paper.published(kind, benchmark_of(configs[0].domains) or "digits")
     measures = ["RA", "SA", "T"] if kind == "benchmark" else ["RA", "SA"]
     headings = _headings(configs)
     columns = [column for column in headings if column in map(column_of, configs)]
@@ -54,15 +55,16 @@ def _table(
     in_order = sorted(configs, key=lambda config: order.get(row_of(config), len(order)))
     others = set(varied(configs)) - {*AT_SETTING, "method", "lambda", "test_bn"}
     for same_row in grouped(in_order, row_of):
-        row = row_of(same_row[0])
+        row, shown = row_of(same_row[0]), False
         for variant in grouped(same_row, lambda config: config.values([*others, "test_bn"])):
             by_column = {column_of(config): config for config in variant}
             ours = [_ours(by_column.get(column), m, seeds) for column in columns for m in measures]
             uniform = {"weights"} if variant[0].settings["weights"] == "uniform" else set()
             rows.append([*labels(row, setting_texts(variant[0], others | uniform)), "ours", *ours])
-        if lines := theirs.get(row):
-            figures = [_theirs(lines[column], m) for column in columns for m in measures]
-            rows.append([*labels(row, []), "published", *figures])
+            if (lines := theirs.get(row)) and not shown and paper.follows_the_paper(variant[0]):
+                figures = [_theirs(lines[column], m) for column in columns for m in measures]
+                rows.append([*labels(row, []), "published", *figures])
+                shown = True
 
     over_seeds = f"as the mean ± standard deviation over {seeds} seeds"
     spread = over_seeds if seeds > 1 else "of one seed"
@@ -73,23 +75,18 @@ def _table(
         who = dict.fromkeys(at_text(config) for config in configs if column_of(config) == column)
         notes.append(f"{headings[column]}: {' or '.join(who)}.")
     run = {(row_of(config), column_of(config)) for config in configs if config.finished}
-    if absent := sum((row, column) not in run for row in theirs for column in headings):
+    absent = sum((row, column) not in run for row in theirs for column in headings)
+    if absent and any(map(paper.follows_the_paper, configs)):
         notes.append(f"{absent} of the paper's {3 * len(theirs)} entries have no result of ours.")
-    notes += [paper.comparison_note(configs), *threat_notes(configs)]
+    notes += [*paper.comparison_notes(configs), *threat_notes(configs)]
     groups = [("", len(header) + 1), *((headings[column], len(measures)) for column in columns)]
     names = [*header, "source", *measures * len(columns)]
     return Table(kind.capitalize(), names, rows, groups, notes, labels=len(header) + 1)
 
 
 def _headings(configs: Sequence[Configuration]) -> dict[str, str]:
-    """Each is true of both rows under it, or says how they differ."""
-    ours, theirs = configs[0].domains[0], DOMAINS[paper.benchmark_for(configs[0])][0]
     shares = sorted({f"{at_share(config):.0%}" for config in configs if column_of(config) == "20%"})
-    return {
-        "all": "All",
-        "20%": "20%" if shares == ["20%"] else f"{' or '.join(shares)} (paper: 20%)",
-        "first": ours if ours == theirs else f"{ours} (paper: {theirs})",
-    }
+    return {"all": "All", "20%": " or ".join(shares), "first": configs[0].domains[0]}
 
 
 def _ours(config: Configuration | None, measure: str, seeds: int) -> Entry:

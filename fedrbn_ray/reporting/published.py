@@ -1,6 +1,6 @@
 """The paper's figures (`published.csv`, from Hong et al.), and how its setting differs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +11,10 @@ from fedrbn_ray.config.catalogue import DOMAINS, benchmark_of
 from fedrbn_ray.config.domains import to_column
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.datasets.listing import DIGITS
 from fedrbn_ray.reporting.results import AT_SETTING, Configuration
 
 TITLES = {"digits": "Digits", "domainnet": "DomainNet"}
-_PAPER_SEEDS, _PAPER_CLASSES = 3, 10
+_PAPER_CLASSES = 10
 
 
 class Row(NamedTuple):
@@ -24,12 +23,6 @@ class Row(NamedTuple):
     method: str
     lambda_: float | None
     test_bn: str | None
-
-
-def benchmark_for(config: Configuration) -> str:
-    """The configuration's own benchmark, or else the nearer one."""
-    digits = tuple(config.classes) == DIGITS
-    return benchmark_of(config.domains) or ("digits" if digits else "domainnet")
 
 
 def column_of(config: Configuration) -> str | None:
@@ -60,35 +53,54 @@ def published(table: str, benchmark: str) -> dict[Row, dict[str, Any]]:
     return rows
 
 
-def comparison_note(configs: Sequence[Configuration]) -> str:
-    benchmark = benchmark_for(configs[0])
-    differences = "; ".join(_differences(configs, benchmark))
-    caveat = " Its 20% may have had AT users in three domains only, as its first figure suggests."
-    return (
-        f"Published: Hong et al., AAAI 2023, on {TITLES[benchmark]}, where {DOMAINS[benchmark][0]} "
-        "is the single AT domain. "
-        + (f"The settings differ, ours first: {differences}. " if differences else "")
-        + "The paper also chose its round by another validation score, and its code departs from "
-        "fedrbn-ray in other ways, which the latter's manual lists."
-        + (caveat if benchmark == "digits" and "20%" in map(column_of, configs) else "")
-    )
+def follows_the_paper(config: Configuration) -> bool:
+    benchmark = benchmark_of(config.domains)
+    return bool(benchmark) and not any(_differences([config], str(benchmark)))
+
+
+def comparison_notes(configs: Sequence[Configuration]) -> Iterator[str]:
+    """On data that is not the paper's at all, there is nothing to say."""
+    if not (benchmark := benchmark_of(configs[0].domains)):
+        return
+    if any(map(follows_the_paper, configs)):
+        caveat = (
+            " Its 20% may have had AT users in three domains only, as its first figure suggests."
+        )
+        yield (
+            f"Published: Hong et al., AAAI 2023, on {TITLES[benchmark]}. "
+            "The paper chose its round by another validation score, and its code departs from "
+            "fedrbn-ray in other ways, which the latter's manual lists."
+            + (caveat if benchmark == "digits" and "20%" in map(column_of, configs) else "")
+        )
+    if differences := "; ".join(_differences(configs, benchmark)):
+        yield f"Nothing published is shown where the settings differ, ours first: {differences}."
 
 
 def _differences(configs: Sequence[Configuration], benchmark: str) -> Iterator[str]:
     if configs[0].domains != list(DOMAINS[benchmark]):
         yield f"domains {', '.join(configs[0].domains)} vs {', '.join(DOMAINS[benchmark])}"
-    paper = resolve({"preset": benchmark, "threat_model": "released"})[1][0].model_dump()
+    paper = protocol(preset=benchmark, threat_model="released")
     if len(configs[0].classes) != _PAPER_CLASSES:
         yield f"classes {len(configs[0].classes)} vs {_PAPER_CLASSES}"
     if configs[0].smallest_pool < paper["pool_images"]:
         yield f"smallest domain's pool {configs[0].smallest_pool} vs {paper['pool_images']}"
-    in_the_table = {"data", "seed", *AT_SETTING, "method", "lambda", "test_bn"}
+    in_the_table = {*AT_SETTING, "method", "lambda", "test_bn", "weights"}
     if paper["normalize"] == "none" and all(c.settings["normalize"] == "none" for c in configs):
         in_the_table.add("threat_model")  # The two are the same on unscaled images.
-    for name, theirs in paper.items():
-        ours = [] if name in in_the_table else [config.settings[name] for config in configs]
-        if set(ours) - {None, theirs}:
-            texts = (value_text(name, value) for value in dict.fromkeys(ours) if value is not None)
-            yield f"{name} {' or '.join(texts)} vs {value_text(name, theirs)}"
-    if (seeds := max(len(config.finished) for config in configs)) != _PAPER_SEEDS:
-        yield f"seeds {seeds} vs {_PAPER_SEEDS}"
+    yield from departures(configs, paper, in_the_table)
+
+
+@cache
+def protocol(**flags: str) -> dict[str, Any]:
+    return resolve(dict(flags))[1][0].model_dump()
+
+
+def departures(
+    configs: Sequence[Configuration], paper: Mapping[str, Any], besides: Collection[str] = ()
+) -> Iterator[str]:
+    """How often we validate is no part of a protocol."""
+    for name in (name for name in paper if name not in {"data", "seed", "eval_every", *besides}):
+        ours = dict.fromkeys(config.settings.get(name) for config in configs)
+        if ours.keys() - {None, paper[name]}:
+            texts = (value_text(name, value) for value in ours if value is not None)
+            yield f"{name} {' or '.join(texts)} vs {value_text(name, paper[name])}"

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from fedrbn_ray.config.attack import Attack, scoring_attack
 from fedrbn_ray.config.schema import OWN
+from fedrbn_ray.runs.layout import FILE_DIGESTS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.source import SOURCE
 from fedrbn_ray.utils.text import listed
 
-# Scores that differ in one of these answer different questions, and share no figure.
-STUDY = ("data", "threat_model", "epsilon", "attack_steps")
 AT_SETTING = ("at_ratio", "at_domains")
 
 _some = partial(listed, most=6)
@@ -74,6 +74,7 @@ class Configuration:
     domains: list[str]
     classes: list[str]
     smallest_pool: int
+    test_images: int  # In all of the data.
     users: int
     at_users: int
     by_seed: dict[int, SeedResult] = field(default_factory=dict)
@@ -90,6 +91,15 @@ class Configuration:
         ra, sa = self.spread("val_ra"), self.spread("val_sa")
         return (ra.mean + sa.mean) / 2 if ra and sa else None
 
+    @property
+    def attack(self) -> Attack:
+        return scoring_attack(self.settings)
+
+    @property
+    def study(self) -> tuple[Any, ...]:
+        """Scores that differ in this answer different questions, and share no figure."""
+        return *self.values(("data", "threat_model", "test_set")), self.attack
+
     def values(self, names: Iterable[str]) -> tuple[Any, ...]:
         return tuple(self.settings[name] for name in names)
 
@@ -102,12 +112,12 @@ class Results:
 
     @property
     def studies(self) -> list[list[Configuration]]:
-        return grouped(self.configs, lambda config: config.values(STUDY))
+        return grouped(self.configs, lambda config: config.study)
 
 
 def by_at_setting(configs: Iterable[Configuration]) -> list[list[Configuration]]:
     """Configurations of one study with the same users, whose scores can be compared."""
-    return grouped(configs, lambda config: (*config.values(STUDY + AT_SETTING), config.users))
+    return grouped(configs, lambda config: (config.study, config.values(AT_SETTING), config.users))
 
 
 def varied(configs: Sequence[Configuration]) -> list[str]:
@@ -124,13 +134,14 @@ def gather(folders: Sequence[Path]) -> Results:
     for run, data in zip(runs, _data_names(runs), strict=True):
         about = run.manifest["data"]
         pool = min(domain["pool"] for domain in about["domains"].values())
+        tests = sum(domain.get("test", 0) for domain in about["domains"].values())
         rows: list[Any] = run.results.fillna({"test_bn": ""}).to_dict("records")
         results = {(row["trial"], row["test_bn"] or None): row for row in rows}
         for name, trial in run.trials.items():
             for point in trial["points"]:
                 settings = point["settings"] | {"data": data}
                 seed, bn = settings.pop("seed"), point["test_bn"]
-                counts = pool, trial["users"], trial["at_users"]
+                counts = pool, tests, trial["users"], trial["at_users"]
                 config = Configuration(settings, list(about["domains"]), about["classes"], *counts)
                 config = configs.setdefault(frozenset(settings.items()), config)
                 outcome = SeedResult(run, name, bn, results.get((name, bn), {}))
@@ -196,15 +207,19 @@ def _mixed(configs: Sequence[Configuration]) -> list[str]:
         packages = trial.get("packages") or outcome.run.manifest["packages"]
         release = packages["fedrbn-ray"]
         if SOURCE in packages:
-            versions[f"fedrbn-ray {release}"].add(packages[SOURCE])
+            versions[f"the code of fedrbn-ray {release}"].add(packages[SOURCE])
         for actor in trial.get("actors", [])[:1]:
             sources.add(f"fedrbn-ray {release} on {actor['device']}")
         for name, digest in trial.get("code", {}).items():
-            versions[name].add(digest)
+            versions[f"the code of {name}"].add(digest)
+        for setting, key in FILE_DIGESTS.items():
+            versions[f"{trial['settings'][setting]} for {trial['settings']['model']}"].add(
+                trial.get(key)
+            )
     origins = [" and ".join(sorted(sources))] if len(sources) > 1 else []
     for name, digests in versions.items():
         if len(digests) > 1:
-            origins.append(f"{len(digests)} versions of the code of {name}")
+            origins.append(f"{len(digests)} versions of {name}")
     return [f"These results come from {origin}." for origin in origins]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedrbn_ray.config.schema import TASK
-from fedrbn_ray.config.wording import attack_text, value_text
+from fedrbn_ray.config.wording import attack_text, scoring_text, value_text
 from fedrbn_ray.reporting.formats import Entry, Number, Table, score
 from fedrbn_ray.reporting.labels import at_text, macs_text, threat_notes
 from fedrbn_ray.reporting.results import Configuration, SeedResult, Spread, varied
@@ -33,12 +33,15 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
     several_seeds = any(len(config.by_seed) > 1 for config in configs)
     validated = any(config.validation is not None for config in configs)
     at_users = {at_text(config) for config in configs}
+    attacks = {scoring_text(config.attack) for config in configs}
 
     rows = []
     for config in configs:
         row = dict(zip(shown, _labels(config, shown), strict=True))
         if len(at_users) > 1:
             row["AT users"] = Number(f"{config.at_users}/{config.users}", config.at_users)
+        if len(attacks) > 1:
+            row["attack"] = scoring_text(config.attack)
         if several_seeds:
             row["seeds"] = str(len(config.finished))
         row |= {name.upper(): score(config.spread(name), seeds=1) for name in ("ra", "sa")}
@@ -53,6 +56,8 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
 
     spread = " (± is the standard deviation over seeds)" if several_seeds else ""
     notes = [f"RA, SA: test accuracy in percent, attacked and clean{spread}. MACs: per round."]
+    if len(attacks) == 1:
+        notes[0] += f" The attack is {min(attacks)}."
     if validated:
         among = " among those with the same task" if len(set(map(_task, configs))) > 1 else ""
         chosen = f"; * is the best row by it{among}" if best else ""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rich.console import Console
 
+from fedrbn_ray.reporting.attack_table import attack_table
 from fedrbn_ray.reporting.formats import WRITERS, Table, print_table
 from fedrbn_ray.reporting.labels import study_text
 from fedrbn_ray.reporting.paper_tables import ablation_table, benchmark_table
@@ -28,6 +29,7 @@ TABLES: dict[str, Callable[[Results], list[Table]]] = {
     "benchmark": _for_each_study(benchmark_table),
     "ablation": _for_each_study(ablation_table),
     "evaluations": _for_each_study(evaluation_table),
+    "attacks": _for_each_study(attack_table),
     "domains": _for_each_study(domain_table),
 }
 

@@ -38,6 +38,7 @@ def _pack(prefix: str, state: State) -> Arrays:
     for user, kept in state.kept.items():
         tensors |= {f"kept/{user}/{name}": array for name, array in kept.items()}
     tensors |= {f"server/{name}": array for name, array in state.server_kept.items()}
+    tensors |= {f"moments/{name}": array for name, array in state.moments.items()}
     tensors |= {f"work/{name}": np.array(count) for name, count in state.work.items()}
     tensors |= {} if state.alpha is None else {"alpha": state.alpha}
     for name in sorted({name for own in state.losses.values() for name in own}):
@@ -64,7 +65,7 @@ def _unpack(prefix: str, round_: int, tensors: Arrays) -> State:
             losses.setdefault(k, {})[name] = float(array[k])
     have_trained = frozenset(np.flatnonzero(trained).tolist())
     work = Counter({name: int(count) for name, count in under("work").items()})
-    server = under("server"), tensors.get(f"{prefix}/alpha"), work
+    server = under("server"), tensors.get(f"{prefix}/alpha"), work, under("moments")
     return State(round_, under("shared"), local, kept, have_trained, losses, *server)
 
 

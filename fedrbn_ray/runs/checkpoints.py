@@ -12,7 +12,7 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.federated.training import Checkpoint
 from fedrbn_ray.runs.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
 from fedrbn_ray.runs.layout import CHECKPOINTS
-from fedrbn_ray.runs.migrations import LATER_SETTINGS
+from fedrbn_ray.runs.migrations import completed
 from fedrbn_ray.runs.store import Store
 from fedrbn_ray.utils.errors import StorageError
 from fedrbn_ray.utils.files import PARTIAL
@@ -30,7 +30,7 @@ def release() -> str:
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:
     """A run may be extended, and its data may move."""
-    return LATER_SETTINGS | settings | {"rounds": None, "data": None}
+    return completed(settings) | {"rounds": None, "data": None}
 
 
 class Checkpoints:

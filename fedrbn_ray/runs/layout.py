@@ -13,6 +13,9 @@ EVALUATION_USERS, EVALUATION_CHECKS, EVALUATION_FIGURE = EVALUATION_DETAILS
 OURS = [MANIFEST, RESULTS, ROUNDS, USERS, LOG, TRIALS, CHECKPOINTS, ALPHA, REPORT, REPORT_FILES]
 OURS += ["model.safetensors", "last.safetensors", EVALUATIONS, EVALUATION_FILES]
 
+# The settings that name a file, and where a trial's entry in the manifest has its digest.
+FILE_DIGESTS = {"init_from": "init_digest", "partition": "partition_digest"}
+
 KEY = ["trial", "method", "lambda", "seed"]
 # Released columns keep their places, and a new setting follows them by itself.
 _RESULTS = """ra sa val_ra val_sa macs paper_macs users at_users tested_round temperature weights

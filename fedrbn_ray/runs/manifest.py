@@ -12,7 +12,11 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset, Domain
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.runs.layout import FORMAT_VERSION, MANIFEST
-from fedrbn_ray.runs.migrations import LATER_SETTINGS, quote_at_domains, with_later_settings
+from fedrbn_ray.runs.migrations import (
+    completed,
+    completed_point,
+    quote_at_domains,
+)
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.source import SOURCE, source_digest
 
@@ -63,9 +67,9 @@ def parse_manifest(content: bytes, folder: object) -> dict[str, Any]:
             _need(filter(None, [trial.get("packages")]), "fedrbn-ray")
             if ".." in (path := PurePath(trial["folder"])).parts or path.is_absolute():
                 raise ValueError(f"the folder {path} lies outside the run")
-            trial["settings"] = LATER_SETTINGS | trial["settings"]
+            trial["settings"] = completed(trial["settings"])
             for point in trial["points"]:
-                point["settings"] = with_later_settings(point["settings"])
+                point["settings"] = completed_point(point["settings"])
             _need(trial["points"], "test_bn")
             _need([each["settings"] for each in [trial, *trial["points"]]], *Settings.names())
             quote_at_domains(trial, list(manifest["data"]["domains"]))

@@ -11,13 +11,29 @@ from fedrbn_ray.runs.layout import COLUMNS, RESULTS
 _DEFAULTS = Settings().model_dump()
 # Those that format 1 began without. A run that lacks one ran under its default.
 LATER_SETTINGS = {n: _DEFAULTS[n] for n in COLUMNS[RESULTS][COLUMNS[RESULTS].index("notes") + 1 :]}
-_UNREAD = switched_off(_DEFAULTS) | set(Settings.names("method"))
+_LATER_OWN: dict[str, dict[str, Any]] = {
+    "sfat": {"method.rank": "previous"},
+    "calfat": {"method.scale": 1.0, "method.absent": 0},
+}
+
+
+def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A trial's stored settings, with those that came later."""
+    return LATER_SETTINGS | _LATER_OWN.get(settings["method"], {}) | dict(settings)
 
 
 def with_later_settings(read: Mapping[str, Any]) -> dict[str, Any]:
     """For a point or a result, where a setting that is not read is None."""
     lacking = (name for name in LATER_SETTINGS if name not in read)
-    return {**read} | {name: None if name in _UNREAD else _DEFAULTS[name] for name in lacking}
+    # `read` may also be a table's columns.
+    method = read["method"] if isinstance(read.get("method"), str) else ""
+    unread = switched_off(_DEFAULTS | {"method": method}) | set(Settings.names("method"))
+    return {**read} | {name: None if name in unread else _DEFAULTS[name] for name in lacking}
+
+
+def completed_point(settings: Mapping[str, Any]) -> dict[str, Any]:
+    own = _LATER_OWN.get(settings["method"], {})
+    return with_later_settings(settings) | {k: v for k, v in own.items() if k not in settings}
 
 
 def quote_at_domains(trial: Mapping[str, Any], domains: Sequence[str]) -> None:

@@ -24,7 +24,15 @@ from fedrbn_ray.utils.text import from_cell, listed
 
 # A domain or a folder may be called `007` or `NA`.
 _TEXT = ["trial", "test_bn", "at_domains", "data", "domain", "role", "notes", "test_samples"]
-_TEXT += ["warnings", "worst_of", "code"]
+_TEXT += [
+    "warnings",
+    "worst_of",
+    "code",
+    "init_from",
+    "partition",
+    "attack_budgets",
+    "lr_milestones",
+]
 
 
 class StoredRun:

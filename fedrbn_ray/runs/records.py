@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.datasets.partition import Partition
 from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.reports import FinalReport, RoundReport
 from fedrbn_ray.models.handling import Handling
@@ -39,7 +40,8 @@ class Trial:
     extendable: bool  # Its first rounds do not depend on how many there are.
     handling: Handling = field(default_factory=Handling)
     start: InitialWeights | None = None
-    notes: tuple[str, ...] = ()  # On its model, for its results.
+    notes: tuple[str, ...] = ()  # For its results.
+    partition: Partition | None = None
 
     @property
     def test_bns(self) -> list[str | None]:

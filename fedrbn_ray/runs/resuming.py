@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from fedrbn_ray.runs.layout import FILE_DIGESTS
 from fedrbn_ray.utils.errors import InputError
 
 Manifest = Mapping[str, Any]
@@ -34,8 +35,9 @@ def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -
         match = new.get(name) or min(new.values(), key=lambda t: len(_changes(trial, t, done)))
         if changes := _changes(trial, match, done):
             return f"for {name}, {', and '.join(changes)}"
-        if trial.get("init_digest") != match["init_digest"]:
-            return f"the weights of --init-from {trial['settings']['init_from']} have changed"
+        for setting, key in FILE_DIGESTS.items():
+            if trial.get(key) != match[key]:
+                return f"the content of {setting} {trial['settings'][setting]} has changed"
         if done and not match["extendable"] and match["settings"]["rounds"] != rounds:
             return f"{name} has a schedule or ASHA, so its number of rounds cannot change"
         if name not in new or _points(trial) != _points(match):

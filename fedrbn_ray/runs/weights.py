@@ -12,7 +12,7 @@ from fedrbn_ray.federated.state import State
 from fedrbn_ray.methods.base import drawn
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.runs.layout import FORMAT_VERSION
-from fedrbn_ray.runs.migrations import LATER_SETTINGS
+from fedrbn_ray.runs.migrations import completed
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.plugins import is_reference
 
@@ -37,7 +37,7 @@ def read_weights(content: bytes, path: str, settings: Settings, users: int) -> S
         # The library gives the metadata of a file, but not of bytes.
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         about = json.loads(header["__metadata__"]["fedrbn"])
-        round_, its = about["round"], LATER_SETTINGS | about["settings"]
+        round_, its = about["round"], completed(about["settings"])
     except (SafetensorError, KeyError, ValueError):
         raise InputError(f"{path} is damaged") from None
     for key, value in settings.model_dump(mode="json", exclude={"data"}).items():

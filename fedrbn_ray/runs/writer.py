@@ -97,6 +97,7 @@ class RunWriter(Observer):
             "extendable": trial.extendable,
             "handling": trial.handling._asdict(),
             "init_digest": trial.start and trial.start.digest,
+            "partition_digest": trial.partition and trial.partition.digest,
             "points": [point._asdict() for point in trial.points],
         }
 

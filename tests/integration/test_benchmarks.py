@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from processes import succeed
-from support import ROOT, make_settings, run_rounds
+from support import ROOT, make_settings, run_rounds, without_start
 from torch.testing import assert_close
 
 from benchmarks import contenders
@@ -43,7 +43,7 @@ def test_the_serial_loop_trains_the_products_model(values, monkeypatch):
 
     users = [OurUser(k, "d", k < 2, *[rows.numpy()] * 3) for k, rows in shares]
     client = Client(Dataset(images.numpy(), labels.numpy(), (), 10))
-    spec = TrialSpec(settings, architecture, shuffle=False, random_start=False)
+    spec = TrialSpec(without_start(settings), architecture, shuffle=False)
     ours = run_rounds(Federation(spec, users, client), 2)
 
     monkeypatch.setattr(torch, "randperm", torch.arange)

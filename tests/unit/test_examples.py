@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import ROOT, make_settings, run_rounds, toy_data, toy_net
+from support import ROOT, make_settings, run_rounds, toy_data, toy_net, without_start
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
@@ -29,7 +29,7 @@ def product(name, **values):
     """The first network, and the state after the last round."""
     values |= {"batch_size": BATCH, "attack_steps": STEPS, "warmup_rounds": 1}
     settings = make_settings(method=reference(name), **values)
-    spec = TrialSpec(settings, toy_net, shuffle=False, random_start=False)
+    spec = TrialSpec(without_start(settings), toy_net, shuffle=False)
     federation, net = Federation(spec, USERS, Client(DATASET)), toy_net()
     first = federation.initial_state()
     for key, parameter in net.named_parameters():

@@ -56,11 +56,11 @@ def test_the_random_start_is_uniform_and_keyed():
     def start(*key):  # A flat model leaves the start where it is.
         return spec.attack(CPU, *key)(lambda z: 0 * z[:, :2], x, torch.tensor([0])) - x
 
-    noise = start("train", 1, 2)
+    noise = start("test", 1, 2)
     quantiles = noise.quantile(torch.linspace(0, 1, 5))
     assert_close(quantiles, torch.linspace(-0.1, 0.1, 5), atol=0.003, rtol=0)
-    assert torch.equal(noise, start("train", 1, 2))
-    for key in [("val", 1, 2), ("train", 2, 2), ("train", 1, 3)]:
+    assert torch.equal(noise, start("test", 1, 2))
+    for key in [("val", 1, 2), ("test", 2, 2), ("test", 1, 3)]:
         assert not torch.equal(noise, start(*key))
 
 

@@ -11,10 +11,11 @@ from torch.testing import assert_close
 
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import make_users
-from fedrbn_ray.federated.batches import flip_and_rotate
+from fedrbn_ray.federated.augmentation import flip_and_rotate
 from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.federation import Federation
-from fedrbn_ray.federated.model_checks import forward_macs
+from fedrbn_ray.federated.model_checks import forward_macs, model_facts
+from fedrbn_ray.federated.plain_loop import compare_with_plain_loop
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.alexnet import _AdaptiveAveragePool
 from fedrbn_ray.utils.errors import InputError
@@ -31,7 +32,32 @@ def test_the_networks_have_the_papers_size(preset, parameters, macs, bn_layers):
     assert (forward_macs(f, spec.settings.image_size), len(f.bn_layers)) == (macs, bn_layers)
 
 
-@pytest.mark.parametrize(("model", "least"), [("digit-net", 4), ("alexnet", 63), ("small", 8)])
+@pytest.mark.parametrize(
+    ("model", "parameters", "macs"),
+    [
+        ("nin", 966_986, 222_486_528),
+        ("calfat-cnn", 319_242, 30_410_240),
+        ("cifar-resnet18", 11_173_962, 555_422_720),
+        ("preact-resnet18", 11_172_170, 555_422_720),
+        pytest.param("wrn-28-10", 36_479_194, 5_243_328_768, marks=pytest.mark.slow),
+    ],
+)
+def test_the_cifar_networks_have_their_known_size_and_train_as_in_a_plain_loop(
+    model, parameters, macs
+):
+    spec = TrialSpec.of(make_settings(model=model, image_size=32), 10)
+    assert sum(p.numel() for p in spec.module().parameters()) == parameters
+    assert model_facts(spec).forward_macs == macs
+    spec = TrialSpec.of(
+        make_settings(model=model, image_size=18 if model == "calfat-cnn" else 8), 10
+    )
+    assert not compare_with_plain_loop(spec, spec.module()).handling.plain
+
+
+@pytest.mark.parametrize(
+    ("model", "least"),
+    [("digit-net", 4), ("alexnet", 63), ("small", 8), ("nin", 4), ("calfat-cnn", 18)],
+)
 def test_a_model_takes_the_smallest_images_that_it_names(model, least):
     assert forward_macs(
         TrialSpec.of(make_settings(model=model, image_size=least), 3).network(), least

@@ -20,7 +20,8 @@ from fedrbn_ray.attacks.l2_pgd import L2PGD
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.attacks.registry import make_attack
 from fedrbn_ray.attacks.square import Square
-from fedrbn_ray.config.evaluation import Attack, Choice, Evaluation
+from fedrbn_ray.config.attack import Attack
+from fedrbn_ray.config.evaluation import Choice, Evaluation
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.evaluate import _run
 from fedrbn_ray.evaluation.export import export_user
@@ -222,6 +223,24 @@ def test_without_a_random_start_pgd_makes_foolboxs_images(exported, ours, theirs
     attacked = ours(epsilon, 7, None, epsilon / 4)(model, x, y)
     assert (attacked - x).abs().max() > 0.02
     assert_close(attacked, expected, rtol=0, atol=1e-7)
+
+
+def test_cw_makes_the_images_of_foolboxs_pgd_on_its_carlini_wagner_margin(exported):
+    class Theirs(foolbox.attacks.LinfPGD):
+        def get_loss_fn(self, model, labels):
+            def loss(inputs):
+                logits, rows = model(inputs), range(len(labels))
+                rivals = foolbox.attacks.carlini_wagner.best_other_classes(logits, labels)
+                return -(logits[rows, labels] - logits[rows, rivals] + 50).maximum(0).sum()
+
+            return loss
+
+    model, x, y = copy.deepcopy(exported[0]).double(), exported[1].double(), exported[2]
+    theirs = Theirs(abs_stepsize=2 / 255, steps=30, random_start=False)
+    _, expected, _ = theirs(foolbox.PyTorchModel(model, (0, 1)), x[:40], y[:40], epsilons=EPSILON)
+    (cw,) = Evaluation(attack="cw", attack_start="none").attacks(make_settings(preset="cifar10"))
+    assert_close(make_attack(cw, None, set())(model, x[:40], y[:40]), expected, rtol=0, atol=1e-7)
+    assert not PGD(EPSILON, 30, None, 2 / 255)(model, x[:40], y[:40]).allclose(expected)
 
 
 def test_fgsm_makes_foolboxs_images(exported):

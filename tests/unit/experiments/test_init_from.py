@@ -137,7 +137,7 @@ def test_a_resume_has_the_same_bits_and_needs_the_same_weights(weights, tmp_path
     resumed, whole = (load_file(f"{run.folder}/last.safetensors") for run in runs)
     assert same(resumed, whole) and np.array_equal(whole["shared/mix.bias"], weights["mix.bias"])
     torch.save(weights | {"mix.bias": torch.ones(6)}, file)
-    with pytest.raises(ValueError, match=r"w\.pt have changed"):
+    with pytest.raises(ValueError, match=r"w\.pt has changed"):
         train(tmp_path / "parts", rounds=3, resume=True, **values)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sfat_oracle
 import torch
 from support import SHARED, make_settings, needs_shared, run_rounds, toy_net
 
@@ -60,13 +61,12 @@ def test_matches_the_released_code(oracle, case, paths, request, record_property
 
     dataset, users = oracle_data(oracle)
     settings = make_settings(
-        lr=0.05, batch_size=6, warmup_rounds=1, normalize="none", **CASES[case]
+        lr=0.05, batch_size=6, warmup_rounds=1, normalize="none", attack_start="none", **CASES[case]
     )
     spec = TrialSpec(
         settings,
         architecture,
         shuffle=False,
-        random_start=False,
         handling=Handling(plain=paths == "plain"),
     )
     client = Client(dataset)
@@ -88,3 +88,9 @@ def test_matches_the_released_code(oracle, case, paths, request, record_property
     record_property("largest_error", float(max(errors.values())))
     assert len(errors) >= 8 + 6 * 14
     assert {key: error for key, error in errors.items() if not error <= 1e-9} == {}
+
+
+@needs_shared("oracle_sfat.npz")
+def test_sfat_and_fat_match_sfats_released_code(tmp_path):
+    errors = sfat_oracle.errors("local", tmp_path)
+    assert len(errors) == 18 and max(errors.values()) < 1e-8

@@ -27,6 +27,7 @@ from fedrbn_ray.utils.errors import InputError
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 DATA = toy_data(sizes=(8, 4, 6), held_out=1)
 SETTINGS = {"image_size": 8, "batch_size": 4, "rounds": 2, "warmup_rounds": 1, "attack_steps": 2}
+SETTINGS["attack_start"] = "none"
 
 
 def prepared(name, method="fatavg", **values):
@@ -37,7 +38,7 @@ def prepared(name, method="fatavg", **values):
 
 def in_float64(spec):
     build = spec.architecture
-    return replace(spec, architecture=lambda: build().double(), shuffle=False, random_start=False)
+    return replace(spec, architecture=lambda: build().double(), shuffle=False)
 
 
 def trained(spec, clients=Client):
@@ -126,7 +127,7 @@ def test_what_a_reader_of_the_result_must_know_is_noted(name, method, note):
 
 @pytest.mark.parametrize("name", ["Checkpointed", "lora", "scripted_and_frozen", "AsDict"])
 def test_the_dry_step_of_a_newer_method_takes_an_odd_model(name):
-    steps = DrySteps(prepared(name, "trades").spec, DATA[1])
+    steps = DrySteps(prepared(name, "trades", attack_start="random").spec, DATA[1])
     assert steps.error is None and steps.passes[1].needed == 11
 
 

@@ -28,7 +28,7 @@ def test_a_run_of_release_0_4_is_read_attacked_exported_and_extended(tmp_path, m
     assert len(run.rounds) == 6 and len(run.users) == 12 and len(printed(tmp_path / "run")) > 8
 
     stored, how = run.evaluations, {"backend": "local", "check_samples": 0}
-    assert_frame_equal(api.evaluate(run, "fgsm", **how), stored)
+    assert_frame_equal(api.evaluate(run, "fgsm", **how).iloc[:, : stored.shape[1]], stored)
     attacked = api.evaluate(run, **how).query("attack == 'pgd'")
     assert attacked["sa"].tolist() == run.results["sa"][::2].tolist()
     assert attacked["warnings"].isna().all()
