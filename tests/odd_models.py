@@ -1,5 +1,6 @@
 """Models for 8×8 images that do what real ones do. Most are `Base`, written another way."""
 
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import loralib
@@ -180,6 +181,64 @@ class Auxiliary(Base):
     def forward(self, x):
         logits = super().forward(x)
         return (logits, -logits) if self.training else logits
+
+
+class AuxiliaryFirst(Base):
+    def forward(self, x):
+        logits = super().forward(x)
+        return (self.conv(x).mean((2, 3))[:, :3], logits) if self.training else logits
+
+
+class Masks(Base):
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.register_buffer("mask", torch.tensor([-torch.inf, -3e38, -2, -0.5, 1e-15, 0]))
+        self.order = nn.Parameter(torch.arange(6).flip(0), requires_grad=False)
+
+    def body(self, x):
+        return (super().body(x) + self.mask).softmax(1)[:, self.order]
+
+
+def with_complex(num_classes):
+    (net := Base(num_classes)).mix.register_buffer("phase", torch.ones(2, dtype=torch.cfloat))
+    return net
+
+
+def with_sparse(num_classes):
+    (net := Base(num_classes)).register_buffer("graph", torch.eye(2).to_sparse())
+    return net
+
+
+class Prototypes(Base):
+    """Its head is a parameter of the root, beside one that is not."""
+
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.head = nn.Identity()
+        self.shift, self.centres = (
+            nn.Parameter(torch.rand(6)),
+            nn.Parameter(torch.rand(num_classes, 6)),
+        )
+
+    def forward(self, x):
+        return (self.body(x) + self.shift) @ self.centres.T
+
+
+def wrapped(num_classes):
+    return nn.Sequential(OrderedDict(outer=nn.Sequential(OrderedDict(clean_net=Base(num_classes)))))
+
+
+class CachesWhenLoaded(Base):
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.refresh()
+        self.register_load_state_dict_post_hook(lambda net, _: net.refresh())
+
+    def refresh(self):
+        self.norm = self.head.weight.detach().abs().sum()
+
+    def forward(self, x):
+        return super().forward(x) * self.norm
 
 
 class TwoHeads(Base):

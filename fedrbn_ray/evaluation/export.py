@@ -17,7 +17,7 @@ from fedrbn_ray.federated.model_checks import model_notes
 from fedrbn_ray.models.arrays import to_tensors
 from fedrbn_ray.models.copying import copy_module
 from fedrbn_ray.models.dual_bn import bn_layers
-from fedrbn_ray.models.interface import Preprocess, logits_key
+from fedrbn_ray.models.interface import Preprocess, dtype_of, logits_key
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.store import Folder
 from fedrbn_ray.utils.errors import InputError
@@ -77,7 +77,7 @@ def export_user(run: StoredRun, user: int, choice: Choice, out: Path | None) -> 
     for note in model_notes(model.spec):
         raise InputError(f"an export could not be checked: {note}")
     side, network = model.spec.settings.image_size, _single_bn(model, user)
-    images = torch.rand(3, 3, side, side, dtype=next(network.parameters()).dtype)
+    images = torch.rand(3, 3, side, side, dtype=dtype_of(network))
 
     suffix = out.suffix if out else ".pt"
     try:
@@ -114,8 +114,10 @@ def _single_bn(model: StoredModel, user: int) -> nn.Module:
         if f"{name}.{model.bn}_mean" in state:
             layer.running_mean = state[f"{name}.{model.bn}_mean"]
             layer.running_var = state[f"{name}.{model.bn}_var"]
+    if spec.handling.plain:
+        module.load_state_dict(module.state_dict())
     module.eval()  # The wrapper's `eval` would only call its `train`.
-    dtype, side = next(module.parameters()).dtype, spec.settings.image_size
+    dtype, side = dtype_of(module), spec.settings.image_size
     preprocess = Preprocess(spec.normalization, spec.handling.grey).to(dtype)
     layers = OrderedDict[str, nn.Module](normalize=preprocess, network=module)
     if spec.normalization.name == "none" and not spec.handling.grey:

@@ -43,9 +43,12 @@ def _reuse(match: Match, trial: Trial, folder: RunWriter, console: Console) -> l
 
 
 def _start_line(trial: Trial) -> str:
-    new = f", with a new {listed(trial.start.new, 4)}" if trial.start and trial.start.new else ""
-    weights = f"{trial.settings.model} from {trial.settings.init_from}{new}"
-    return f"Start:  {weights} (normalisation: {trial.effective['normalize']})"
+    start = trial.start
+    assert start
+    line = f"Start:  {trial.settings.model} from {trial.settings.init_from}"
+    line += f", with a new {listed(start.new, 4)}" if start.new else ""
+    line += f", leaving out {listed(start.left_out, 4)}" if start.left_out else ""
+    return f"{line} (normalisation: {trial.effective['normalize']})"
 
 
 class Sweep:

@@ -30,9 +30,10 @@ def initial_state(
     local = dict.fromkeys((user.id for user in users), f.read(n for n in tensors if n in own))
     if start:
         shared, local = start.shared(shared), start.local(local, users)
-    parameters = [name for name in f.all_parameters if name not in own]
-    frozen = [name for name in parameters if name not in trains]
-    names = Names(f.bn_layers, [name for name in parameters if name in trains], frozen)
+    # Masks and tables must stay exact, which a sum in fixed point would not leave them.
+    moves = {*trains, *spec.handling.moving_buffers, *(f.bn_tensors() - f.all_parameters.keys())}
+    frozen = [name for name in shared if name not in moves]
+    names = Names(f.bn_layers, [name for name in trains if name not in own], frozen)
     return State(0, shared, local), names
 
 

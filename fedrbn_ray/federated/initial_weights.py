@@ -7,6 +7,8 @@ from fedrbn_ray.datasets.users import User
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.interface import Normalization
 
+CLEAN = (".clean_mean", ".clean_var")
+
 
 def plain_name(name: str) -> str:
     """Both sets of BN statistics stand for the layer's running ones."""
@@ -24,6 +26,7 @@ class InitialWeights:
     digest: str
     normalization: Normalization | None  # What they were trained with, if that is known.
     new: Sequence[str]  # The tensors that it lacks.
+    left_out: Sequence[str]  # Those that the model has no place for.
     # Of a run: its users' domains, and their local tensors.
     domains: Sequence[str] = ()
     by_user: Sequence[Arrays] = field(default=(), repr=False)

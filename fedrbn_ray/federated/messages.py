@@ -23,7 +23,7 @@ class Broadcast:
     shared: Arrays
     round: int
     extras: Arrays = field(default_factory=dict)
-    # The shared parameters that do not train. A back end sends the same arrays only once.
+    # The shared tensors that do not train. A back end sends the same arrays only once.
     frozen: Arrays = field(default_factory=dict)
 
     @classmethod

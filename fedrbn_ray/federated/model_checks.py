@@ -22,11 +22,13 @@ from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.interface import (
     DECLARATION,
+    candidates,
     declared_normalization,
 )
-from fedrbn_ray.models.network import Network
+from fedrbn_ray.models.network import Mode, Network
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.text import listed
 from fedrbn_ray.utils.tracebacks import user_code
 
 
@@ -102,9 +104,29 @@ def model_facts(spec: TrialSpec) -> ModelFacts:
         macs = forward_macs(f, side)
         f.train()
         output = module(f.preprocess(made_up_images(spec, f, 2)))
+    if not isinstance(output, Tensor) and len(candidates(output, (2, spec.num_classes))) > 1:
+        _check_same_head(spec, f)
     general = [*interface_notes(spec, module, output), *training_notes(module, verdict)]
     bn = bn_findings(module, verdict), dual_bn_findings(module, verdict)
     return ModelFacts(macs, weight_bytes, verdict.handling, general, *bn)
+
+
+def _check_same_head(spec: TrialSpec, f: Network) -> None:
+    """Of several sets of logits, the one that trains must reach all that the scored one does."""
+
+    def reached(mode: Mode) -> set[str]:
+        weights = f.parameters
+        with _running(spec):
+            total = f(made_up_images(spec, f, 2), "clean", mode).sum()
+            gradients = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+        return {name for name, each in zip(weights, gradients, strict=True) if each is not None}
+
+    if untrained := sorted(reached("eval") - reached("train")):
+        raise InputError(
+            f"the model {spec.settings.model} returns several sets of logits in training, and the "
+            f"first would not train {listed(untrained, 4)}; return those that are scored alone, or "
+            "in a dict under 'logits'"
+        )
 
 
 def _running(spec: TrialSpec) -> AbstractContextManager[None]:

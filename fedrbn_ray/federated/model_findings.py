@@ -58,7 +58,7 @@ def bn_findings(module: nn.Module, verdict: Verdict) -> Findings:
             f"{len(frozen)} of {len(layers)} BN layers are frozen or unused ({listed(frozen, 3)}), "
             "so their statistics are the same for all users"
         )
-    if moving := listed(verdict.moving_buffers, 4):
+    if moving := listed(verdict.handling.moving_buffers, 4):
         notes.append(f"buffers outside BatchNorm move in training, and stay shared: {moving}")
     return Findings(notes=notes)
 

@@ -14,12 +14,12 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import get_total_norm
 
 from fedrbn_ray.attacks.pgd import input_gradient
-from fedrbn_ray.federated.initial_weights import plain_name
+from fedrbn_ray.federated.initial_weights import CLEAN, plain_name
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.models.dual_bn import bn_layers
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.interface import Preprocess, logits_of
+from fedrbn_ray.models.interface import Preprocess, dtype_of, logits_of
 from fedrbn_ray.models.kernels.layers import Layer, in_order
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.utils.errors import InputError
@@ -35,7 +35,6 @@ class Verdict(NamedTuple):
     handling: Handling
     counters: list[str]  # Attributes that change at every step.
     frozen_bn: list[str]  # Layers whose statistics training leaves alone.
-    moving_buffers: list[str]  # Outside BN.
     flat: bool  # The gradient at the images is 0.
     dual_bn_fault: str | None
 
@@ -152,7 +151,7 @@ class _Comparison:
                 self._backward(ours, step, lambda x: f(x, "adv"), lambda: f.fixed("adv"))
                 f.descend(next(rates))
             state = deepcopy(f.tensors())
-            adv = {plain_name(n): t for n, t in state.items() if ".clean_" not in f".{n}"}
+            adv = {plain_name(n): t for n, t in state.items() if not n.endswith(CLEAN)}
             ours.add_changes(when, self._start, adv)
             return state
 
@@ -171,13 +170,13 @@ class _Comparison:
         frozen = [layer for layer in tracking if f"{layer}.adv_var" not in moved]
         buffers = moved - f.all_parameters.keys() - f.bn_tensors()
         gradient = self._plain.seen["the attack's gradient in the second step"][0]
+        moving = tuple(sorted(name for name in buffers if sent[name].is_floating_point()))
         return Verdict(
             self._spec.handling._replace(
-                plain=plain, merges=self._merges, rebuild=bool(self.counters)
+                moving_buffers=moving, plain=plain, merges=self._merges, rebuild=bool(self.counters)
             ),
             self.counters,
             frozen,
-            sorted(name for name in buffers if sent[name].is_floating_point()),
             not gradient.any(),
             self._dual_bn_fault() if f.bn_layers else None,
         )
@@ -223,7 +222,7 @@ def _attributes(module: nn.Module) -> dict[str, tuple[bool, str]]:
 def compare_with_plain_loop(spec: TrialSpec, module: nn.Module) -> Verdict:
     """`module` is only looked at."""
     model = spec.settings.model
-    dtype, has_fast_paths = next(module.parameters()).dtype, in_order(module) != [module]
+    dtype, has_fast_paths = dtype_of(module), in_order(module) != [module]
     with user_code(f"the model {model} fails in a plain PyTorch loop of adversarial training"):
         native = _Comparison(spec, dtype)
     fast = native

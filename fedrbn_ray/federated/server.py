@@ -30,7 +30,7 @@ from fedrbn_ray.utils.text import listed
 class Names(NamedTuple):
     bn_layers: list[str]
     parameters: list[str]  # Those that train, and are shared.
-    frozen: list[str]  # Those that do not, and are shared.
+    frozen: list[str]  # The shared parameters and buffers that training should leave alone.
 
 
 class Server:
@@ -211,7 +211,7 @@ def _checked(hook: str, tensors: object, before: Arrays, whole: bool = True) -> 
         if array.shape != (shape := before[name].shape):
             raise InputError(f"{hook} gave {name} the shape {array.shape}, not {shape}")
         arrays[name] = array.astype(before[name].dtype, copy=False)
-        if not np.isfinite(arrays[name]).all():
+        if not (np.isfinite(arrays[name]) | (array == before[name])).all():
             raise DivergedError(f"{hook} returned a {name} that is not finite")
         if name.endswith((".clean_var", ".adv_var")) and (array < 0).any():
             raise InputError(f"{hook} made {name} negative; step on server.parameter_names alone")

@@ -14,9 +14,13 @@ class Handling(NamedTuple):
     plain: bool = False  # No fast path, and `load_state_dict` sees every change of user.
     merges: bool = False  # Its `eval` changes weights, and its `train` changes them back.
     rebuild: bool = False  # It counts in attributes, which must not reach the next user.
+    moving_buffers: tuple[str, ...] = ()  # Outside BN. Any other is sent as a frozen weight is.
 
     @classmethod
     def stored(cls, trial: Mapping[str, Any]) -> "Handling":
         handling = cls(**trial.get("handling", {}))
         given = handling.normalization
-        return handling._replace(normalization=given and Normalization.of(*given))
+        return handling._replace(
+            normalization=given and Normalization.of(*given),
+            moving_buffers=tuple(handling.moving_buffers),
+        )

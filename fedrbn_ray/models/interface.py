@@ -108,3 +108,8 @@ def logits_key(output: Any, shape: tuple[int, ...]) -> Any:
 
 def logits_of(output: Any, shape: tuple[int, ...]) -> Tensor:
     return output if isinstance(output, Tensor) else parts(output)[logits_key(output, shape)]
+
+
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """That of its input."""
+    return next(weight.dtype for weight in module.parameters() if weight.is_floating_point())

@@ -15,7 +15,7 @@ from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.copying import copy_module
 from fedrbn_ray.models.dual_bn import DualBN, Statistics, bn_layers
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.interface import NORMALIZATIONS, Preprocess, logits_of
+from fedrbn_ray.models.interface import NORMALIZATIONS, Preprocess, dtype_of, logits_of
 from fedrbn_ray.models.kernels.gradient import Gradient
 from fedrbn_ray.models.kernels.layers import Layer, fixed_layers, in_order, training_layers
 from fedrbn_ray.utils.errors import InputError
@@ -41,7 +41,7 @@ class Network:
         module.train()
         if not any(p.requires_grad for p in module.parameters()):
             raise InputError("the model has no parameter that trains; unfreeze its head at least")
-        self.device, self.dtype = torch.device(device), next(module.parameters()).dtype
+        self.device, self.dtype = torch.device(device), dtype_of(module)
         layers = bn_layers(module)
         self.bn_layers = list(layers)
         tracking = (layer for layer in layers.values() if layer.running_mean is not None)

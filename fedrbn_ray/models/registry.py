@@ -32,9 +32,15 @@ def _own(reference: str, num_classes: int) -> nn.Module:
     module = factory(num_classes=num_classes)
     if not isinstance(module, nn.Module):
         raise InputError(f"{reference} must return a torch.nn.Module, not {type(module).__name__}")
-    # A lazy BN is no BatchNorm yet, and would silently stay single.
-    if any(map(is_lazy, chain(module.parameters(), module.buffers()))):
-        raise InputError("the model has lazy layers; call it once before returning it")
+    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+        if is_lazy(tensor):  # A lazy BN is no BatchNorm yet, and would silently stay single.
+            raise InputError("the model has lazy layers; call it once before returning it")
+        if tensor.is_complex():
+            advice = "keep torch.view_as_real of it, and call view_as_complex in forward"
+            raise InputError(f"the model's {name} is complex, and cannot be averaged; {advice}")
+        if tensor.layout != torch.strided:
+            advice = "keep it dense, and call to_sparse() in forward"
+            raise InputError(f"the model's {name} is sparse, and cannot be stored; {advice}")
     # Copied only if it must be: a hook that names a layer would go on naming the original.
     return copy_module(module) if _reuses_layers(factory, num_classes) else module
 

@@ -1,7 +1,9 @@
 """`--init-from`, and odd models through a whole run."""
 
 import shutil
+from argparse import Namespace
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 import odd_models
@@ -57,6 +59,12 @@ SAVES = {
     "plain.pt": torch.save,
     "plain.safetensors": safetensors.torch.save_file,
     "checkpoint.pth": lambda state, path: torch.save({"epoch": 3, "state_dict": state}, path),
+    "research.pt": lambda state, path: torch.save(
+        {"model": "base", "args": Namespace(lr=1), "best": np.float64(1), "net": state}, path
+    ),
+    "lightning.ckpt": lambda state, path: torch.save(
+        {"state_dict": {"loss.weight": torch.ones(3)} | {f"net.{k}": state[k] for k in state}}, path
+    ),
     "parallel.pt": lambda state, path: torch.save({f"module.{k}": state[k] for k in state}, path),
 }
 
@@ -77,6 +85,24 @@ def test_other_classes_get_a_new_head_and_lora_its_adapters(weights, tmp_path):
     assert np.array_equal(tensors["mix.weight"], weights["mix.weight"])
 
 
+def test_a_head_in_the_root_is_new_alone_and_an_infinite_mask_loads(tmp_path):
+    for name, new in (("Prototypes", ["centres"]), ("Masks", ["head.weight", "head.bias"])):
+        torch.save(getattr(odd_models, name)(7).state_dict(), file := tmp_path / "w.pt")
+        assert start_of(file, f"odd_models:{name}")[0].start.new == new
+
+
+def test_a_wrapped_model_takes_a_bare_ones_run_and_the_other_way_round(tmp_path):
+    models = {"odd_models:Base": "", "odd_models:wrapped": "outer.clean_net."}
+    for (trained, theirs), (model, ours) in permutations(models.items()):
+        run = train(tmp_path / f"run{len(theirs)}", model=trained, method="fatavg-dbn")
+        stored, tensors = (
+            load_file(f"{run.folder}/model.safetensors"),
+            start_of(run.folder, model)[1][0],
+        )
+        for name in ("bn.adv_var", "bn.clean_var", "head.weight"):
+            assert np.array_equal(tensors[ours + name], stored[f"shared/{theirs}{name}"])
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -85,6 +111,8 @@ def test_other_classes_get_a_new_head_and_lora_its_adapters(weights, tmp_path):
         (lambda w: w | {"conv.bias": torch.ones(5)}, r"conv.bias has the shape \(5,\), not \(4,\)"),
         (lambda w: w | {"conv.bias": torch.ones(4) / 0}, "conv.bias that is not finite"),
         (lambda w: {"model": w, "state_dict": w}, "holds no state_dict, but model, state_dict"),
+        (lambda w: {f"{p}.{k}": w[k] for p in ("ema", "net") for k in w}, "under ema., net."),
+        (lambda w: w | {"head.bias": torch.ones(9), "more.weight": torch.ones(1)}, "no place for"),
         (lambda w: odd_models.Base(3), "would run code"),
     ],
 )
@@ -141,7 +169,9 @@ def test_a_resume_has_the_same_bits_and_needs_the_same_weights(weights, tmp_path
         train(tmp_path / "parts", rounds=3, resume=True, **values)
 
 
-@pytest.mark.parametrize("name", ["Squeezes", "AsDict", "AsTuple", "grey", "lora", "OwnStatistics"])
+@pytest.mark.parametrize(
+    "name", ["Squeezes", "AsDict", "AsTuple", "grey", "lora", "OwnStatistics", "CachesWhenLoaded"]
+)
 def test_an_odd_model_is_tested_on_one_image_and_exported(name, tmp_path):
     run = train(tmp_path / "run", model=f"odd_models:{name}", max_test=2)
     assert run.users["test_images"].tolist() == [1, 1]

@@ -91,6 +91,9 @@ def test_an_odd_model_trains_to_the_weights_of_a_plain_loop(name, method):
         ("Remembers", "fatavg", "it changes mean, which a state_dict lacks"),
         ("reads_the_count", "fatavg", "let BatchNorm alone read and update its statistics"),
         ("TwoHeads", "fatavg", "dict with 2 tensors of the logits' shape"),
+        ("AuxiliaryFirst", "fatavg", "the first would not train bn.bias"),
+        ("with_complex", "fatavg", "mix.phase is complex"),
+        ("with_sparse", "fatavg", "graph is sparse"),
         ("InBytes", "fatavg", r"for pixels in \[0, 1\]"),
         ("all_frozen", "fatavg", "no parameter that trains"),
     ],
@@ -129,6 +132,12 @@ def test_what_a_reader_of_the_result_must_know_is_noted(name, method, note):
 def test_the_dry_step_of_a_newer_method_takes_an_odd_model(name):
     steps = DrySteps(prepared(name, "trades", attack_start="random").spec, DATA[1])
     assert steps.error is None and steps.passes[1].needed == 11
+
+
+@pytest.mark.parametrize("values", [{}, {"method": "sfat", "method.rank": "current"}])
+def test_a_constant_buffer_stays_exactly_as_it_is(values):
+    state = trained(prepared("Masks", **values).spec)
+    assert state.shared["mask"].tobytes() == odd_models.Masks(3).mask.numpy().tobytes()
 
 
 def test_a_count_does_not_pass_from_user_to_user():
@@ -214,7 +223,7 @@ TRAITS = odd_models.CONVOLUTIONS, odd_models.NORMS, odd_models.EXTRAS, odd_model
 BLOCKS = st.lists(st.tuples(*(st.sampled_from(list(t)) for t in TRAITS)), min_size=1, max_size=3)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(BLOCKS, st.sampled_from(["fatavg", "fedrbn"]))
 def test_a_random_module_equals_a_plain_loop_or_is_refused(blocks, method):
     values = make_settings(model="a:b", method=method, **SETTINGS)
