@@ -3,6 +3,7 @@
 import io
 from unittest import mock
 
+import numpy as np
 from support import make_trials
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -41,14 +42,18 @@ class Dictated:
         pixels="0" * 64,
         resume=False,
         release="1",
+        images=(100, 50),
+        classes="0123456789",
         **flags,
     ):
-        self.path, self.domains = path, [Domain(name, range(100), range(50)) for name in domains]
+        pool, test = images
+        self.path, self.domains = path, [Domain(name, range(pool), range(test)) for name in domains]
         points = resolve(flags, space=space_of(path, space), seeds=seeds)[1]
-        self.trials = make_trials(points, self.domains, 10)
-        data = {"fingerprint": pixels, "notes": [], "classes": list("0123456789")}
+        self.labels = np.arange(max(images)) % 10
+        self.trials = make_trials(points, self.domains, 10, self.labels)
+        data = {"fingerprint": pixels, "notes": [], "classes": list(classes)}
         about = {"created": "", "packages": {"torch": "", "ray": "", "fedrbn-ray": release}}
-        about["data"] = data | {"domains": {name: {"pool": 100} for name in domains}}
+        about["data"] = data | {"domains": {name: {"pool": pool, "test": test} for name in domains}}
         self.folder = RunWriter(path, self.trials, ABOUT | about, resume)
 
     def finish(self, trial, ra, val=50, device="cpu"):
@@ -59,7 +64,7 @@ class Dictated:
                 UserReport(
                     u.id, u.domain, "AT" if u.at else "ST", 9, 9, ra + more - 10 * (not u.at), 80
                 )
-                for u in make_users(self.domains, trial.settings)
+                for u in make_users(self.domains, trial.settings, self.labels)
             ]
             tests[bn] = Scores(Score(val, val), Score(ra + more, 80), users)
         self.folder.on_round(trial, RoundReport(1, 1, {"clean": 2}, Score(val, val)))
@@ -72,11 +77,11 @@ class Dictated:
             self.finish(trial, ra(trial.settings))
         return self.path
 
-    def evaluated(self):
+    def evaluated(self, **columns):
         """With every finished trial attacked once more."""
         attack = {"attack": "fgsm", "norm": "Linf", "epsilon": 0.1, "steps": 1, "restarts": 1}
         rest = {"test_samples": 9, "worst_ra": 1, "worst_of": "FGSM", "warnings": "", "code": ""}
-        results = load_results(self.path).assign(**attack, **rest)
+        results = load_results(self.path).assign(**attack | rest | columns)
         results.to_csv(self.path / "evaluations.csv", index=False)
         return self.path
 

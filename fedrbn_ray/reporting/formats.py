@@ -78,7 +78,7 @@ def print_table(console: Console, table: Table) -> None:
 
 
 def to_csv(table: Table) -> str:
-    """A score becomes three columns, and the notes stand in the first row."""
+    """A score becomes three columns, and the title and notes stand in the first row."""
     columns: list[list[object]] = []
     for name, *entries in zip(table.flat_header, *table.rows, strict=True):
         values = [entry.value if isinstance(entry, Number) else entry for entry in entries]
@@ -86,7 +86,8 @@ def to_csv(table: Table) -> str:
         if str(name).endswith(("RA", "SA")):
             for part in ("std", "seeds"):
                 columns.append([f"{name} {part}", *(getattr(v, part, None) for v in values)])
-    columns.append(["table notes", " ".join(table.notes), *[None] * (len(table.rows) - 1)])
+    notes = [f"{table.title}.", *table.notes] if table.title else table.notes
+    columns.append(["table notes", " ".join(notes), *[None] * (len(table.rows) - 1)])
     cells = [[None if value == "-" else to_cell(value) for value in column] for column in columns]
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(zip(*cells, strict=True))

@@ -77,11 +77,10 @@ def at_text(config: Configuration) -> str:
 
 
 def study_text(config: Configuration) -> str:
-    (data, threat_model), attack = (
-        config.values(("data", "threat_model")),
-        scoring_text(config.attack),
-    )
-    return f"{data} ({len(config.domains)}-domain), {attack}, threat model {threat_model}"
+    data, threat_model, test_set, attack = config.study
+    tested = "" if test_set == "share" else f", test set {test_set}"
+    data += f" ({len(config.domains)}-domain){tested}"
+    return f"{data}, {scoring_text(attack)}, threat model {threat_model}"
 
 
 def threat_notes(configs: Sequence[Configuration]) -> list[str]:
