@@ -16,7 +16,18 @@ AS_PUBLISHED = DIGITS | {"threat_model": "released"}
 CIFAR10 = {
     "domains": ["cifar10"],
     "images": (50_000, 10_000),
-    "classes": "airplane automobile bird cat deer dog frog horse ship truck".split(),
+    "classes": [
+        "airplane",
+        "automobile",
+        "bird",
+        "cat",
+        "deer",
+        "dog",
+        "frog",
+        "horse",
+        "ship",
+        "truck",
+    ],
     "preset": "cifar10-sfat",
 }
 
@@ -82,8 +93,15 @@ def test_other_data_hears_nothing_of_the_paper(tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{}, {"images": (10_000, 2000)}, {"classes": "0123456789"}, {"local_epochs": 1}]
-    + [{"method.rank": "previous"}, {"test_set": "share"}, {"epsilon": "4/255"}],
+    [
+        {},
+        {"images": (10_000, 2000)},
+        {"classes": "0123456789"},
+        {"local_epochs": 1},
+        {"method.rank": "previous"},
+        {"test_set": "share"},
+        {"epsilon": "4/255"},
+    ],
 )
 def test_sfats_figures_stand_only_under_its_protocol(tmp_path, change):
     (run := Dictated(tmp_path / "run", "method: sfat", **CIFAR10 | change)).finish_all()
