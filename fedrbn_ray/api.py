@@ -182,7 +182,7 @@ def _experiment(
     on_round: _OnRound | None,
 ) -> Run:
     if not isinstance(partition := settings.get("partition", ""), str | os.PathLike):
-        settings = {**settings, "partition": store_partition(partition)}
+        settings = {**settings, "partition": store_partition(partition, data)}
     given = within_callers_task(plain(settings))
     check_keys(given, Settings.names() + Launch.names(), "in the call")
     request = Request(given, None, space, seeds, ARGUMENTS)

@@ -54,9 +54,13 @@ def names_photos(file: Path) -> bool:
 
 
 def holds_lists(folder: Path) -> bool:
-    """Text files only, as in `image_list/` or `splits/`."""
+    """Text files only, as in `image_list/` or `splits/v1/`."""
     with suppress(OSError), os.scandir(folder) as entries:
-        kinds = (e.name.lower().endswith(TEXT_SUFFIXES) for e in entries if not _is_junk(e.name))
+        kinds = (
+            holds_lists(Path(e)) if e.is_dir() else e.name.lower().endswith(TEXT_SUFFIXES)
+            for e in entries
+            if not _is_junk(e.name)
+        )
         return next(kinds, False) and all(kinds)
     return False
 

@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from fedrbn_ray.config.partition import read_partition
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.config.values import nearest
 from fedrbn_ray.datasets.dataset import Domain
+from fedrbn_ray.datasets.files import plain, shared_start
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import write_output
@@ -87,11 +88,16 @@ def _finder(file: str, listing: Listing, domain: Domain) -> Callable[[int | str]
     for row in rows:
         index[listing.images[row].name if photos else listing.places[row]].append(row)
 
+    def fits(path: Sequence[str], photo: Path) -> bool:
+        """Above the domain's folder, the path may be another machine's."""
+        have, wanted = ([*map(plain, each[::-1])] for each in (photo.absolute().parts, path))
+        same = shared_start([have, wanted])
+        return same == len(wanted) or plain(domain.name) in wanted[2:same]
+
     def find(image: int | str) -> int:
         found = index.get(image, []) if isinstance(image, int) else []
-        if photos and isinstance(image, str) and (end := PurePosixPath(image).parts):
-            named = index.get(end[-1], [])
-            found = [row for row in named if listing.images[row].parts[-len(end) :] == end]
+        if photos and isinstance(image, str) and (path := PureWindowsPath(image).parts):
+            found = [row for row in index.get(path[-1], []) if fits(path, listing.images[row])]
         if len(found) != 1:
             how = "its path, from the class folder on" if photos else "its index, from 0"
             raise InputError(
@@ -103,18 +109,39 @@ def _finder(file: str, listing: Listing, domain: Domain) -> Callable[[int | str]
     return find
 
 
-def store_partition(given: Any) -> Path:
+def store_partition(given: Any, data: object = None) -> Path:
     """One from Python is kept in the cache, where `resume` finds it."""
+    domains = data.values() if isinstance(data, Mapping) else ()
+    sets = [each.get("train") if isinstance(each, Mapping) else each for each in domains]
 
-    def plain(value: Any) -> Any:
-        value = value.tolist() if hasattr(value, "tolist") else getattr(value, "indices", value)
+    def as_json(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            value = value.tolist()
+        elif hasattr(value, "indices"):
+            value = _indices(value, sets)
         if isinstance(value, Mapping):
-            return {str(key): plain(each) for key, each in value.items()}
+            return {str(key): as_json(each) for key, each in value.items()}
         if isinstance(value, Iterable) and not isinstance(value, str):
-            return [*map(plain, sorted(value) if isinstance(value, set) else value)]
+            return [*map(as_json, sorted(value) if isinstance(value, set) else value)]
         return value
 
-    content = json.dumps(plain(given), default=str).encode()
+    content = json.dumps(as_json(given), default=str).encode()
     name = f"partition-{hashlib.sha256(content).hexdigest()[:16]}.json"
     write_output(path := user_cache_path("fedrbn-ray") / name, content)
     return path
+
+
+def _indices(subset: Any, sets: Sequence[object]) -> Iterable[Any]:
+    """Of a `Subset`, or a subset of one, within the set that was given as data."""
+    indices, below = subset.indices, getattr(subset, "dataset", None)
+    while not any(below is each for each in sets):
+        if hasattr(below, "indices"):
+            indices, below = [below.indices[int(i)] for i in indices], below.dataset
+        elif any(hasattr(each, "indices") for each in sets):
+            raise InputError(
+                "data is a Subset, and the partition's Subsets are not of that one, so their "
+                "indices mean other images; split the very set that you give as data"
+            )
+        else:
+            break
+    return list(indices)

@@ -29,8 +29,8 @@ def release() -> str:
 
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:
-    """A run may be extended, and its data may move."""
-    return completed(settings) | {"rounds": None, "data": None}
+    """A run may be extended, and its data and partition may move: the manifest has digests."""
+    return completed(settings) | dict.fromkeys(("rounds", "data", "partition"))
 
 
 class Checkpoints:

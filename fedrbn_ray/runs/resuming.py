@@ -58,6 +58,8 @@ def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -
 def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
     before, now = old["settings"], new["settings"]
     allowed = {"data"}  # The fingerprint speaks for it.
+    if old.get("partition_digest") and new["partition_digest"]:  # As this does.
+        allowed.add("partition")
     if now["rounds"] > rounds_done:
         allowed.add("rounds")
     changed = (n for n in now | before if n not in allowed and before.get(n) != now.get(n))
@@ -65,5 +67,5 @@ def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
 
 
 def _points(trial: Manifest, *ignored: str) -> list[Manifest]:
-    blanks = dict.fromkeys(("data", "rounds", *ignored))
+    blanks = dict.fromkeys(("data", "partition", "rounds", *ignored))
     return [point | {"settings": point["settings"] | blanks} for point in trial["points"]]

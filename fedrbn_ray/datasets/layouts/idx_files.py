@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedrbn_ray.datasets.dataset import DomainImages, Split
-from fedrbn_ray.datasets.files import plain, reading_as, visible
+from fedrbn_ray.datasets.files import reading_as, visible
 from fedrbn_ray.datasets.layouts.published_set import PublishedSet, class_names, set_name
 from fedrbn_ray.datasets.listing import DIGITS
 from fedrbn_ray.utils.errors import InputError, check_memory
@@ -19,11 +19,13 @@ from fedrbn_ray.utils.errors import InputError, check_memory
 _NAME = re.compile(r"(?:(.+)-)?(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?")
 # The files name no classes, and those of the first two are called just as MNIST's are.
 _CLASSES = {
-    "fashion": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
-    "kmnist|kuzushiji": "o,ki,su,tsu,na,ha,ma,ya,re,wo",
-    "emnistletters": ",".join(string.ascii_uppercase),
-    "emnistbyclass": ",".join(string.digits + string.ascii_uppercase + string.ascii_lowercase),
-    "emnist(balanced|bymerge)": ",".join(string.digits + string.ascii_uppercase + "abdefghnqrt"),
+    r"fashion|\bf ?mnist": (
+        "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+    ),
+    r"\bk ?mnist|kuzushiji": "o,ki,su,tsu,na,ha,ma,ya,re,wo",
+    "emnist letters": ",".join(string.ascii_uppercase),
+    "emnist byclass": ",".join(string.digits + string.ascii_uppercase + string.ascii_lowercase),
+    "emnist (balanced|bymerge)": ",".join(string.digits + string.ascii_uppercase + "abdefghnqrt"),
 }
 
 
@@ -44,8 +46,11 @@ def read_idx_files(folder: Path) -> list[PublishedSet]:
             f"{others[0]}; link the four files of one into a folder of its own"
         )
     name = prefix or set_name(folder)
-    known = (names.split(",") for key, names in _CLASSES.items() if re.search(key, plain(name)))
-    classes = next(known, list(DIGITS))
+    words = re.sub(r"[\W_]+", " ", name.lower())
+    known = [names.split(",") for key, names in _CLASSES.items() if re.search(key, words)]
+    classes, notes = known[0] if known else list(DIGITS), []
+    if not (known or re.search(r"\b[eq]?mnist|digit", words)):
+        notes = ["idx files name no classes, so their labels are taken for the digits 0 to 9"]
 
     def file_of(split: str, kind: str, axes: int) -> Path:
         if (prefix, split, kind) not in found:
@@ -60,14 +65,17 @@ def read_idx_files(folder: Path) -> list[PublishedSet]:
         return Split(images, class_names(labels, _array(labels, 1), len(images), classes, first))
 
     images = DomainImages(read("train"), read("test"))
-    return [PublishedSet("idx files", name, images, files, classes)]
+    return [PublishedSet("idx files", name, images, files, classes, notes)]
 
 
 def _array(path: Path, axes: int) -> NDArray[np.uint8]:
     """mlxtend's reader takes no .gz and ignores the header, so it would pass a wrong file."""
     kind = "an idx file of " + ("images" if axes == 3 else "labels")
     opener = gzip.open if path.suffix == ".gz" else open
-    with reading_as(kind, path), opener(path, "rb") as file:
+    remedy = "download it again"
+    if path.suffix == ".gz":
+        remedy += ", or drop .gz from its name if it is unpacked already"
+    with reading_as(kind, path, remedy), opener(path, "rb") as file:
         magic, *shape = struct.unpack(f">{1 + axes}I", file.read(4 + 4 * axes))
         if magic != 0x800 + axes:
             raise ValueError(f"its magic number is {magic}, not {0x800 + axes}")

@@ -1,9 +1,10 @@
 """What text lists must agree on: a photo is in one split, and a label means one class."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from fedrbn_ray.datasets.files import plain
 from fedrbn_ray.datasets.layouts.list_file import Line
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.grouping import grouped
@@ -16,6 +17,16 @@ def check_listed_once(lines: Sequence[Line]) -> None:
             raise InputError(
                 f"{line.photo} is listed twice ({other}, and {line}), so it could be both "
                 "trained and tested on; keep it in one place, or move one of the lists away"
+            )
+
+
+def check_own_domain(name: str, lines: Sequence[Line], names: Collection[str], root: Path) -> None:
+    for folder, line in {line.photo.parent: line for line in reversed(lines)}.items():
+        above = {plain(part) for part in folder.parts[len(root.parts) : -1]}
+        if plain(name) not in above and (others := [n for n in names if plain(n) in above]):
+            raise InputError(
+                f"{line} is a photo of {others[0]}, in a list of {name}; correct the line, or the "
+                "name of the list"
             )
 
 

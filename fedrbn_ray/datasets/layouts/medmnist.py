@@ -16,6 +16,7 @@ from fedrbn_ray.utils.errors import InputError, check_memory
 from fedrbn_ray.utils.grouping import grouped
 
 _KEYS = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
+_PUBLISHED = re.compile(r"[a-z]+mnist(3d)?")
 
 
 def is_medmnist(path: Path) -> bool:
@@ -32,7 +33,8 @@ def read_medmnist(folder: Path) -> list[PublishedSet]:
     for first, *sizes in grouped(files, _set_of):
         if sizes:
             raise InputError(
-                f"{first} and {sizes[0].name} are two sizes of one set; give one file as --data"
+                f"{first} and {sizes[0].name} are two sizes or copies of one set; "
+                "give one file as --data"
             )
     if len(subjects := grouped(files, _subject)) > 1:
         raise InputError(
@@ -43,13 +45,13 @@ def read_medmnist(folder: Path) -> list[PublishedSet]:
 
 
 def _set_of(path: Path) -> str:
-    return re.sub(r"(mnist(3d)?)_\d+$", r"\1", path.stem.lower())
+    return re.sub(r"(mnist(3d)?)(_\d+)?( ?\(\d+\)| copy)?$", r"\1", path.stem.lower())
 
 
 def _subject(path: Path) -> str:
     """The three organ sets are views of the same organs. Other names are the user's own."""
-    name = re.sub(r"^organ[acs]", "organ", _set_of(path))
-    return name if re.fullmatch(r"[a-z]+mnist(3d)?", name) else ""
+    match = _PUBLISHED.match(re.sub(r"^organ[acs]", "organ", path.stem.lower()))
+    return match[0] if match else ""
 
 
 def read_medmnist_file(path: Path) -> PublishedSet:
@@ -63,7 +65,9 @@ def read_medmnist_file(path: Path) -> PublishedSet:
         keys = {s: key for s, key in _KEYS.items() if s != VALIDATION or "val_images" in arrays}
         splits = {split: _split(path, arrays, key) for split, key in keys.items()}
     classes = np.unique(splits[TRAIN].labels)
-    if _subject(path):  # MedMNIST's own sets count their classes from 0, with no gap.
+    if _PUBLISHED.fullmatch(
+        _set_of(path)
+    ):  # MedMNIST's own sets count their classes from 0, with no gap.
         classes = np.arange(len(classes))
     for split in splits.values():
         if (strays := np.setdiff1d(split.labels, classes)).size:

@@ -9,7 +9,14 @@ import numpy as np
 
 from fedrbn_ray.datasets.dataset import DomainImages, Split
 from fedrbn_ray.datasets.files import visible
-from fedrbn_ray.datasets.layouts.official_splits import TRAIN, WHOLE, is_split, official, split_of
+from fedrbn_ray.datasets.layouts.official_splits import (
+    TEST,
+    TRAIN,
+    WHOLE,
+    is_split,
+    official,
+    split_of,
+)
 from fedrbn_ray.datasets.layouts.parquet_file import read_shard
 from fedrbn_ray.datasets.layouts.published_set import PublishedSet, set_name
 from fedrbn_ray.datasets.listing import check_not_a_split
@@ -30,13 +37,28 @@ def read_parquet(folder: Path) -> list[PublishedSet]:
             shard = _SHARD.fullmatch(entry.stem)
             name, split = split_of(shard[1] if shard else entry.stem)
             sets["" if name.isdecimal() else name][split].append(entry)
-    if TRAIN in sets.get("", {}):  # Any others, such as `extra`, are splits of this one.
-        sets = {"": {split: files for split, files in sets[""].items() if split != WHOLE}}
+    # Any others, such as `extra` or `art_holdout`, are splits of a set that has a training split.
+    for name in [name for name, splits in sets.items() if TRAIN in splits]:
+        sets.get(name, {}).pop(WHOLE, None)
+        for other in [other for other in sets if other != name]:
+            if not name or (re.match(rf"{re.escape(name)}[ ._-]", other) and WHOLE in sets[other]):
+                del sets[other]
     return [each for name, splits in sets.items() for each in _domains(name, folder, splits)]
 
 
 def _is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet" and path.is_file()
+
+
+def _check_one_name(split: str, files: list[Path]) -> None:
+    def name(file: Path) -> str:
+        shard = _SHARD.fullmatch(file.stem)
+        return file.parent.name if is_split(file.parent.name) else shard[1] if shard else file.stem
+
+    if split != WHOLE and len(names := grouped(files, name)) > 1:
+        raise InputError(
+            f"{names[0][0]} and {names[1][0]} are both the {split} split; move one of them away"
+        )
 
 
 def _check_shards(files: list[Path]) -> None:
@@ -63,8 +85,9 @@ def _domains(prefix: str, folder: Path, files: _Splits) -> Iterator[PublishedSet
     parts: dict[str, dict[str, list[Split]]] = defaultdict(lambda: defaultdict(list))
     first, notes = None, []
     for split, paths in files.items():
+        _check_one_name(split, paths)
         _check_shards(paths)
-        shards = [read_shard(path) for path in paths]
+        shards = [read_shard(path, may_lack_labels=split == TEST) for path in paths]
         if split not in (TRAIN, WHOLE) and not any(shard.split for shard in shards):
             notes.append(f"the {split} split has no labels, so {paths[0]} is left out")
             continue

@@ -16,7 +16,8 @@ from fedrbn_ray.datasets.layouts.published_set import class_names
 from fedrbn_ray.datasets.photos import Embedded
 from fedrbn_ray.utils.errors import InputError, check_memory
 
-_LABELS = ("label", "labels", "fine_label", "class", "category")
+_LABELS = ("label", "labels", "fine_label")
+_LOOSE_LABELS = ("class", "category")  # These may be coarser than the set's own ClassLabel.
 
 
 class Shard(NamedTuple):
@@ -26,7 +27,7 @@ class Shard(NamedTuple):
     classes: list[str] | None
 
 
-def read_shard(path: Path) -> Shard:
+def read_shard(path: Path, may_lack_labels: bool) -> Shard:
     remedy = "download it again (in a git clone, with `git lfs pull`)"
     with reading_as("a Parquet file", path, remedy), pq.ParquetFile(path) as file:
         schema, groups = file.schema_arrow, range(file.num_row_groups)
@@ -34,7 +35,11 @@ def read_shard(path: Path) -> Shard:
             raise InputError(f"{path} has no rows; download it again")
         names = _class_labels(schema)
         image = _column(path, schema, "image", ("image", "img"), _image_columns(schema))
-        label = _column(path, schema, "label", _LABELS, [n for n in names if n != "domain"])
+        typed = [name for name in names if name != "domain" and name in schema.names]
+        usual = _LABELS if len(typed) == 1 else _LABELS + _LOOSE_LABELS
+        if may_lack_labels and not (typed or set(usual) & set(schema.names)):
+            return Shard(path, None, None, None)
+        label = _column(path, schema, "label", usual, typed)
         table = file.read([label, *({"domain"} & set(schema.names))])
         sizes = [file.metadata.row_group(group) for group in groups]
         largest = max(size.total_byte_size for size in sizes)
@@ -81,7 +86,11 @@ def _column(
 def _values(
     path: Path, table: pa.Table, column: str, names: dict[str, list[str]]
 ) -> NDArray[np.str_] | None:
-    values = table[column].to_pylist()
+    # pandas makes floats of whole numbers as soon as one is missing.
+    values = [
+        int(value) if isinstance(value, float) and value.is_integer() else value
+        for value in table[column].to_pylist()
+    ]
     if odd := [value for value in values if not isinstance(value, int | str | None)]:
         raise InputError(
             f"{path}: its column {column} holds {str(odd[0])[:40]}, and not one whole number or "

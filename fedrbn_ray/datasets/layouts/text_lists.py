@@ -9,7 +9,11 @@ import numpy as np
 from fedrbn_ray.config.catalogue import in_order
 from fedrbn_ray.datasets.dataset import DomainImages, Split
 from fedrbn_ray.datasets.files import plain, shared_start
-from fedrbn_ray.datasets.layouts.list_checks import check_listed_once, class_folders
+from fedrbn_ray.datasets.layouts.list_checks import (
+    check_listed_once,
+    check_own_domain,
+    class_folders,
+)
 from fedrbn_ray.datasets.layouts.list_file import Line, PhotoFolders, read_list
 from fedrbn_ray.datasets.layouts.list_names import find_lists
 from fedrbn_ray.datasets.layouts.official_splits import (
@@ -55,6 +59,8 @@ def read_text_lists(root: Path) -> Listing | None:
     classes = None  # Sorted by name, so that lists with no split change nothing.
     if names and not unsplit and all(map(str.isdecimal, names)):
         classes = [names[label] for label in sorted(names, key=int)]
+    for name, lists in domains.items():
+        check_own_domain(name, _used(lists), domains, root)
     read = [file for splits in files.values() for file in splits.values()]
     every_note = [*by_domain(notes), *_unlisted(lines, folders)]
     return make_listing(TEXT_LISTS, sources, classes, every_note, read)

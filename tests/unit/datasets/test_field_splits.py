@@ -80,6 +80,18 @@ def test_a_partition_names_images_by_their_place_as_given(given):
     assert pixels == [[5, 1, 9], [2, 20, 3]] and "leaves out 24" in partition.notes[0]
 
 
+def test_subsets_of_subsets_are_followed_down_to_the_set_that_was_given():
+    def stored(given, data):
+        return json.loads(store_partition(given, {"a": data}).read_text())
+
+    part = Subset(whole := list(range(30)), [20, 10, 5, 7])
+    users = [Subset(part, [0, 3]), Subset(part, torch.tensor([2, 1]))]
+    assert stored(users, whole) == stored(users, NUMBERED) == [[20, 7], [5, 10]]
+    assert stored(users, {"train": part, "test": whole}) == [[0, 3], [2, 1]]
+    with pytest.raises(InputError, match="split the very set"):
+        stored([Subset(whole, [0, 1])], part)
+
+
 def test_a_partition_of_data_that_we_split_loses_its_test_images_and_no_others():
     listing = list_data(str(store_given({"a": NUMBERED}, 8)))
     partition = load_partition(file := str(store_partition([range(15), range(15, 30)])), listing)
@@ -95,8 +107,11 @@ def test_a_partition_names_photos_by_their_paths(photos):
     listing, names = list_data(str(photos)), [f"red/{k}.png" for k in range(15)]
     shares = load_partition(store_partition({"art": [names], "photo": [names]}), listing).shares
     assert {listing.images[row].parent for row in shares["photo"][0]} == {photos / "photo/red"}
-    for image, cause in ((3, "fits 0 images of art"), ("3.png", "fits 3 images of art")):
-        with pytest.raises(InputError, match=cause):
+    elsewhere = {d: [[f"D:\\set\\{d}\\red\\{k}.png" for k in range(15)]] for d in shares}
+    again = load_partition(store_partition(elsewhere), listing).shares
+    assert np.array_equal(again["photo"][0], shares["photo"][0])
+    for image, fits in ((3, 0), ("3.png", 3), ("photo/red/3.png", 0)):
+        with pytest.raises(InputError, match=f"fits {fits} images of art"):
             load_partition(store_partition({"art": [[image]], "photo": [names]}), listing)
 
 
@@ -127,9 +142,11 @@ def test_a_resume_needs_the_same_partition_and_evaluate_needs_none(tmp_path):
     (file := tmp_path / "users.json").write_text(json.dumps([[*range(9)], [*range(9, 30)]]))
     values = {"partition": file, "image_size": 8, "backend": "local", "out": tmp_path / "run"}
     run = api.train({"a": NUMBERED}, rounds=1, **values)
+    values["partition"] = file = file.rename(tmp_path / "moved.json")
+    api.train({"a": NUMBERED}, rounds=2, resume=True, **values)
     file.write_text(json.dumps([[*range(10)], [*range(10, 29)]]))
-    with pytest.raises(ValueError, match=r"users\.json has changed"):
-        api.train({"a": NUMBERED}, rounds=2, resume=True, **values)
+    with pytest.raises(ValueError, match=r"moved\.json has changed"):
+        api.train({"a": NUMBERED}, rounds=3, resume=True, **values)
     file.unlink()
     assert api.evaluate(run, backend="local", check_samples=0)["ra"].equals(run.results["ra"])
 

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
 import struct
 
@@ -161,7 +162,7 @@ def loaded(dataset, rows):
         (cifar100, RGB, NAMES, None),
         (idx_gz, GREY, DIGITS, None),
         (idx_twice, GREY, DIGITS, None),
-        (idx_dotted, GREY, DIGITS, None),
+        (idx_dotted, GREY, DIGITS, "taken for the digits"),
         (emnist, GREY, DIGITS, None),
         (svhn, RGB, DIGITS, "extra_32x32.mat is left out"),
         (medmnist, RGB, DIGITS, "validation split is left out"),
@@ -330,7 +331,9 @@ def test_emnists_letters_count_from_one(tmp_path):
     [
         ("chestmnist", {"labels": np.eye(14, dtype=np.uint8)[LABELS]}, "is multi-label"),
         ("organmnist3d", {"images": RGB.reshape(60, 12, 16, 16)}, "holds 3D volumes"),
-        ("pathmnist_64", {}, "two sizes of one set"),
+        ("pathmnist_64", {}, "two sizes or copies of one set"),
+        ("pathmnist (1)", {}, "two sizes or copies of one set"),
+        ("bloodmnist (1)", {}, "different classes"),
         ("bloodmnist", {}, "different classes"),
     ],
 )
@@ -339,7 +342,7 @@ def test_medmnist_sets_that_cannot_be_trained_on(tmp_path, name, arrays, message
     if not arrays:
         medmnist(tmp_path)
         assert list_data(str(tmp_path / f"{name}.npz")).domains[0].name == name
-    with pytest.raises(InputError, match=f"{name}.npz.* {message}"):
+    with pytest.raises(InputError, match=f"{re.escape(name)}.npz.* {message}"):
         list_data(str(tmp_path))
 
 
@@ -376,3 +379,47 @@ def test_the_cache_follows_the_shards(tmp_path):
     first = load_dataset(tmp_path / "set", 32)
     shutil.move(tmp_path / "set/plain_text/test-00000-of-00001.parquet", tmp_path)
     assert not np.array_equal(load_dataset(tmp_path / "set", 32).images[40:], first.images[40:])
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "noted"),
+    [
+        ("fmnist", "T-shirt/top", False),
+        ("K-MNIST", "o", False),
+        ("dark_mnist", "0", False),
+        ("clothes", "0", True),
+    ],
+)
+def test_idx_files_get_their_classes_from_whole_words_or_a_note(tmp_path, name, first, noted):
+    idx(tmp_path / name, "{}-{}-idx{}-ubyte")
+    listing = list_data(str(tmp_path / name))
+    assert listing.classes[0] == first and bool(listing.notes) == noted
+
+
+def test_a_class_label_beats_a_column_that_is_only_called_category(tmp_path):
+    parquet(tmp_path, {"breed": NAMES}, breed=LABELS, category=np.array(["cat", "dog"])[LABELS % 2])
+    assert list(list_data(str(tmp_path)).classes) == NAMES
+
+
+def test_whole_floats_are_labels_and_a_test_file_may_have_none(tmp_path):
+    shard(tmp_path / "train.parquet", TRAIN, {}, label=LABELS * 1.0)
+    shard(tmp_path / "validation.parquet", VAL, {}, label=LABELS * 1.0)
+    shard(tmp_path / "test.parquet", TEST, {}, number=np.arange(60))
+    dataset = load_dataset(tmp_path, 32)
+    assert loaded(dataset, dataset.domains[0].test) == pairs(RGB[VAL], LABELS[VAL])
+
+
+def test_two_names_for_one_split_are_not_joined(tmp_path):
+    for name, rows in {"train": TRAIN, "eval": VAL, "test": TEST}.items():
+        shard(tmp_path / f"{name}.parquet", rows)
+    with pytest.raises(InputError, match="are both the test split"):
+        list_data(str(tmp_path))
+
+
+@pytest.mark.parametrize("other", ["art_holdout", "art"])
+def test_a_domains_other_file_is_noted_and_never_trained_on(tmp_path, other):
+    for name, rows in {"art_train": TRAIN, other: VAL, "art_test": TEST}.items():
+        shard(tmp_path / f"{name}.parquet", rows)
+    listing = list_data(str(tmp_path))
+    assert [(each.name, len(each.pool)) for each in listing.domains] == [("art", 40)]
+    assert "not used" in listing.notes[-1] and f"{other}.parquet" in listing.notes[-1]

@@ -241,3 +241,16 @@ def test_two_photos_a_class_are_refused_with_the_cause_and_the_remedy(bare):
         photo.unlink()
     with pytest.raises(InputError, match=r"clipart has no test .*three images.*; add images"):
         list_data(str(bare))
+
+
+def test_lists_that_were_swapped_between_domains_are_refused(root):
+    for domain, other in (DOMAINS, DOMAINS[::-1]):
+        (root / f"{domain}_test.txt").write_text(lines(other, range(5)))
+    with pytest.raises(InputError, match="is a photo of painting, in a list of clipart"):
+        list_data(str(root))
+
+
+def test_lists_two_folders_down_are_named(bare):
+    (bare / "splits/v1").mkdir(parents=True)
+    (bare / "splits/v1/clipart_train.txt").write_text(lines("clipart", range(5)))
+    assert "splits/v1/clipart_train.txt" in list_data(str(bare)).notes[0]
