@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedrbn_ray.api import FedRBN, Method
+from fedrbn_ray.methods.sfat import SFAT
 
 
 class Plain(Method):
@@ -186,6 +187,19 @@ class OwnLossAndWeights(Method):
 
     def aggregation_weights(self, users):
         return [1 + user.id for user in users]
+
+
+class Median(Method):
+    needs_models = True
+
+    def aggregate(self, server, updates):
+        models = updates.models
+        return {name: torch.stack([m[name] for m in models]).median(0)[0] for name in models[0]}
+
+
+class SlackHead(SFAT):
+    def stays_local(self, name):
+        return name.startswith("fc")
 
 
 def in_float64(num_classes):

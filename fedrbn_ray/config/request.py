@@ -94,12 +94,17 @@ class Request:
     def _refuse_unread(self, given: set[str]) -> None:
         """In a sweep, it is enough that some trial reads it."""
         asked = given.union(*self.grid) & ONLY_IF.keys()
-        for name in sorted(asked.difference(_MAY_BE_UNREAD)):
+        for name in sorted(asked):
             other, values = ONLY_IF[name]
             default = Settings.model_fields[name].default
             changed = any(getattr(each, name) != default for each in self.extremes)
             if changed and not any(getattr(each, other) in values for each in self.extremes):
-                raise InputError(f"{name} has no effect unless {other} is {' or '.join(values)}")
+                problem = f"{name} has no effect unless {other} is {' or '.join(values)}"
+                if name == "at_beta" and any(each.method in values for each in self.extremes):
+                    problem += "; the methods of those names take method.beta"
+                if name not in _MAY_BE_UNREAD:
+                    raise InputError(problem)
+                self.notes.add(problem)
 
     def _read(self, readings: Readings, typed: Any) -> Selection:
         try:

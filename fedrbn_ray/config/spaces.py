@@ -17,6 +17,7 @@ MAX_TRIALS = 10_000
 
 # A sweep loads its images once.
 _NOT_AXES = ("data", "image_size")
+_LISTS = ("lr_milestones", "attack_budgets")  # One value of these is itself several numbers.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ def parse_space(common: dict[str, Any], path: Path) -> Space:
     return Space(path, points, searching)
 
 
+def _are_numbers(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(str(n).isdecimal() for n in value)
+
+
 def _axes(grid: dict[str, Any], path: Path) -> dict[str, list[Any]]:
     axes: dict[str, list[Any]] = {}
     for key, value in grid.items():
@@ -91,6 +96,11 @@ def _axes(grid: dict[str, Any], path: Path) -> dict[str, list[Any]]:
             raise InputError(f"{path}: {key} belongs at the top level, not in a grid")
         if value == []:
             raise InputError(f"{path}: {key} has no values")
+        if key in _LISTS and _are_numbers(value):
+            raise InputError(
+                f"{path}: {key} may mean one trial or {len(value)}; write "
+                f"'{','.join(map(str, value))}' for one, or {[[int(n)] for n in value]} for several"
+            )
         if isinstance(value, dict):
             value = parse_distribution(value, f"{path}: {key}")
         axes[key] = value if isinstance(value, list) else [value]

@@ -73,7 +73,9 @@ def at_place(config: Configuration) -> str:
 def at_text(config: Configuration) -> str:
     if config.at_users in (0, config.users):
         return f"{'all' if config.at_users else 'none of the'} {config.users} users AT"
-    return f"{config.at_users} of {config.users} users AT, in {at_place(config)}"
+    budgets = config.demoting_budgets
+    which = f"by the budgets {budgets}" if budgets else f"in {at_place(config)}"
+    return f"{config.at_users} of {config.users} users AT, {which}"
 
 
 def study_text(config: Configuration) -> str:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from fedrbn_ray.config.attack import Attack, scoring_attack
 from fedrbn_ray.config.schema import OWN
+from fedrbn_ray.config.values import counts
 from fedrbn_ray.runs.layout import FILE_DIGESTS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.utils.grouping import grouped
@@ -96,6 +97,12 @@ class Configuration:
         return scoring_attack(self.settings)
 
     @property
+    def demoting_budgets(self) -> str | None:
+        """Its attack budgets, if a 0 among them overrules who the AT setting makes AT."""
+        budgets: str = self.settings["attack_budgets"] or "none"
+        return budgets if 0 in counts(budgets) else None
+
+    @property
     def study(self) -> tuple[Any, ...]:
         """Scores that differ in this answer different questions, and share no figure."""
         return *self.values(("data", "threat_model", "test_set")), self.attack
@@ -117,7 +124,7 @@ class Results:
 
 def by_at_setting(configs: Iterable[Configuration]) -> list[list[Configuration]]:
     """Configurations of one study with the same users, whose scores can be compared."""
-    return grouped(configs, lambda config: (config.study, config.values(AT_SETTING), config.users))
+    return grouped(configs, lambda c: (c.study, c.values(AT_SETTING), c.demoting_budgets, c.users))
 
 
 def varied(configs: Sequence[Configuration]) -> list[str]:
@@ -141,8 +148,8 @@ def gather(folders: Sequence[Path]) -> Results:
             for point in trial["points"]:
                 settings = point["settings"] | {"data": data}
                 seed, bn = settings.pop("seed"), point["test_bn"]
-                counts = pool, tests, trial["users"], trial["at_users"]
-                config = Configuration(settings, list(about["domains"]), about["classes"], *counts)
+                sizes = pool, tests, trial["users"], trial["at_users"]
+                config = Configuration(settings, list(about["domains"]), about["classes"], *sizes)
                 config = configs.setdefault(frozenset(settings.items()), config)
                 outcome = SeedResult(run, name, bn, results.get((name, bn), {}))
                 first = config.by_seed.setdefault(seed, outcome)

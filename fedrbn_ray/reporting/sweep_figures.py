@@ -27,7 +27,8 @@ def propagation_figures(study: Sequence[Configuration], axis: str) -> Iterator[C
 
 def at_ratio_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
     for configs in grouped(_finished(study), lambda config: config.settings["at_domains"]):
-        yield from _against(study, configs, "at_ratio", f"AT users in {at_place(configs[0])}")
+        less = ", less those with a budget of 0" if any(c.demoting_budgets for c in configs) else ""
+        yield from _against(study, configs, "at_ratio", f"AT users in {at_place(configs[0])}{less}")
 
 
 def _against(

@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fedrbn_ray import load_results
-from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.config.catalogue import METHODS
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import User
@@ -64,7 +63,7 @@ def test_a_step_stays_on_the_device(device, method, model, monkeypatch):
     )
     spec = TrialSpec.of(settings, 10)
     if device == "meta":  # It has no generators of its own.
-        monkeypatch.setattr(TrialSpec, "attack", lambda *_: PGD(0.1, 1, torch.Generator()))
+        monkeypatch.setattr(TrialSpec, "generator", lambda *_: torch.Generator())
     f = spec.network(device)
     dataset = Dataset(np.zeros((6, 3, size, size), np.uint8), rows, (), 10)
     batches = WatchedBatches(dataset, f.device)

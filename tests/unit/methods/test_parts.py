@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from fedrbn_ray import api
 from fedrbn_ray.config.attack import Attack, scoring_attack
 from fedrbn_ray.config.evaluation import Evaluation
-from fedrbn_ray.config.request import resolve
+from fedrbn_ray.config.request import Request, resolve
 from fedrbn_ray.config.spaces import parse_space
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import make_users
@@ -73,6 +73,10 @@ def test_the_formula_of_a_losss_cost_is_what_is_counted(method, loss):
         ({"method": "fedrob", "attack_budgets": "3"}, "does not train by our PGD"),
         ({"method": "own_code:ByGrad", "attack_budgets": "3"}, "does not train by our PGD"),
         ({"at_loss": "trades", "attack_start": "none"}, "gradient is 0 at the clean image"),
+        ({"method": "own_code:OwnLossAndWeights", "attack_budgets": "3"}, "not train by our PGD"),
+        ({"method": "own_code:Median", "aggregation": "uniform"}, "weighs users itself"),
+        ({"method": "calfat", "attack_start": "none"}, "the attack of calfat raises a KL"),
+        ({"method": "trades", "at_beta": 1}, "take method.beta"),
         ({"at_beta": 1}, "no effect unless at_loss is trades or mart"),
         ({"server_lr": 1}, "no effect unless server_optimizer"),
         ({"server_optimizer": "momentum", "server_tau": 1}, "is adam or yogi"),
@@ -90,6 +94,24 @@ def test_the_formula_of_a_losss_cost_is_what_is_counted(method, loss):
 def test_what_would_be_ignored_or_makes_no_sense_is_refused(values, cause):
     with pytest.raises(InputError, match=cause):
         plan(**values)
+
+
+def test_a_subclass_takes_the_parts_that_its_parent_takes():
+    parts = {"at_loss": "adversarial", "aggregation": "uniform", "attack_budgets": "3"}
+    assert plan(method="own_code:SlackHead", **parts).macs == plan(method="sfat", **parts).macs
+
+
+def test_an_unread_setting_that_release_0_4_took_gets_a_note():
+    assert Request({"label_concentration": 0.1}).notes == {
+        "label_concentration has no effect unless label_skew is dirichlet"
+    }
+
+
+def test_numbers_in_a_space_that_may_be_one_value_or_an_axis_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"'5,9' for one, or \[\[5\], \[9\]\] for several"):
+        parse_space({"lr_milestones": [5, 9]}, tmp_path)
+    space = parse_space({"lr_schedule": "step", "lr_milestones": [[5], [5, 9], "7,9"]}, tmp_path)
+    assert [each.lr_milestones for each in resolve({}, space=space)[1]] == ["5", "5,9", "7,9"]
 
 
 def test_a_sweep_may_vary_a_setting_that_only_some_trials_read(tmp_path):

@@ -243,3 +243,10 @@ def test_the_latex_compiles_within_the_page(tmp_path, benchmark):
     argv = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "a.tex"]
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
+
+
+def test_users_whom_a_budget_of_0_makes_st_are_not_reported_as_at(tmp_path):
+    run = Dictated(tmp_path / "run", "method: [fatbn, fedrbn]", at_ratio=1, attack_budgets="3,0")
+    results = gather([run.finish_all()])
+    assert TABLES["summary"](results)[0].title.endswith("users AT, by the budgets 3,0")
+    assert not TABLES["benchmark"](results)
