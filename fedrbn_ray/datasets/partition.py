@@ -133,7 +133,8 @@ def store_partition(given: Any, data: object = None) -> Path:
 
 def _indices(subset: Any, sets: Sequence[object]) -> Iterable[Any]:
     """Of a `Subset`, or a subset of one, within the set that was given as data."""
-    indices, below = subset.indices, getattr(subset, "dataset", None)
+    indices = subset.indices
+    below: Any = getattr(subset, "dataset", None)
     while not any(below is each for each in sets):
         if hasattr(below, "indices"):
             indices, below = [below.indices[int(i)] for i in indices], below.dataset

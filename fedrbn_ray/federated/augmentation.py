@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedrbn_ray.models.transfers import to_device
+
 _MOST_DEGREES = 30
 _PADDING = 4
 
@@ -15,7 +17,7 @@ def crop_and_flip(images: Tensor, rng: np.random.Generator) -> Tensor:
     """As is usual on CIFAR: a crop from the image padded with black, mirrored half of the time."""
     count, _, height, width = images.shape
     draws = rng.integers([2 * _PADDING + 1] * 2 + [2], size=(count, 3))  # Image by image.
-    top, left, flipped = torch.tensor(draws.T[..., None], device=images.device)
+    top, left, flipped = to_device(draws.T[..., None], images.device)
     down, across = (torch.arange(side, device=images.device) for side in (height, width))
     rows, columns = top + down, left + across.where(flipped == 0, across.flip(0))
     each = torch.arange(count, device=images.device)[:, None, None]

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import Rows
+from fedrbn_ray.models.transfers import to_device
 
 # Every actor of a GPU has a copy, so a larger data set goes there share by share.
 _RESIDENT_BYTES = 2**29
@@ -51,5 +53,5 @@ class Batches:
             return self._resident[0][index], self._resident[1][index]
         return self._place(self._dataset.images[rows]), self._place(self._dataset.labels[rows])
 
-    def _place(self, array: object) -> Tensor:
-        return torch.tensor(array, device=self._device)
+    def _place(self, array: ArrayLike) -> Tensor:
+        return to_device(array, self._device)

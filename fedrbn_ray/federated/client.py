@@ -12,7 +12,7 @@ from torch import Tensor
 from fedrbn_ray.attacks.registry import make_attack
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.batches import Batches
-from fedrbn_ray.federated.exact_sum import PartialSum
+from fedrbn_ray.federated.exact_sum import DeviceSum, PartialSum, partial_sum
 from fedrbn_ray.federated.local_epochs import local_epochs
 from fedrbn_ray.federated.messages import (
     AttackTask,
@@ -24,8 +24,9 @@ from fedrbn_ray.federated.messages import (
 )
 from fedrbn_ray.federated.reports import AttackResult, Score
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.models.arrays import to_arrays
+from fedrbn_ray.models.arrays import by_name, to_arrays
 from fedrbn_ray.models.network import Network
+from fedrbn_ray.models.transfers import joined, to_device_at_once, to_host
 from fedrbn_ray.utils.errors import DivergedError
 from fedrbn_ray.utils.process_state import seed_globals
 
@@ -51,50 +52,56 @@ class Accumulator:
         self._network, self._batches, self._broadcast = network, batches, broadcast
         f = network()
         self._shared = f.place(broadcast.shared | broadcast.frozen)
-        self._total = PartialSum(broadcast.shared, f.device)
-        self._drifts: dict[str, PartialSum] = {}
+        self._total = partial_sum(broadcast.shared, f.device)
+        self._drifts: dict[str, PartialSum | DeviceSum] = {}
         self._needs_models = broadcast.spec.method.needs_models
         self._users: dict[int, UserUpdate] = {}
 
     def train(self, tasks: Sequence[TrainTask]) -> None:
         for task in tasks:
-            f = self._network()
-            f.use_precision(self._broadcast.spec.settings.precision)
-            user, kept = task.user.id, f.place(task.kept)
-            f.load(self._shared | f.place(task.local))
-            start = time.perf_counter()
-            trained = local_epochs(f, self._batches, self._broadcast, task, self._shared, kept)
-            losses = {k: math.fsum(sums.tolist()) / n for k, (sums, n) in trained.losses.items()}
-            seconds = time.perf_counter() - start
+            self._users[task.user.id] = self._train(self._network(), task)
 
-            local = f.read(task.local)
-            outputs = [np.array([*losses.values()]), *local.values()]
-            if not all(np.isfinite(array).all() for array in outputs):
-                raise DivergedError(f"user {user}'s loss or BN state is not finite")
-            self._total.add(f.tensors(), task.weight)
-            self._add_drift(f, task.weight)
-            keeps = local, to_arrays(kept, "step.kept")
-            extras = to_arrays(trained.extras, "the result of end_user_round")
-            model = f.read(self._shared if self._needs_models else ())
-            self._users[user] = UserUpdate(*keeps, extras, model, losses, trained.work, seconds)
+    def _train(self, f: Network, task: TrainTask) -> UserUpdate:
+        f.use_precision(self._broadcast.spec.settings.precision)
+        kept = f.place(task.kept)
+        f.load(self._shared | to_device_at_once(task.local, f.device))
+        start = time.perf_counter()
+        trained = local_epochs(f, self._batches, self._broadcast, task, self._shared, kept)
+
+        tensors = f.tensors()
+        # The host's one wait for this user.
+        sums, moved, *results = to_host(
+            {name: terms for name, (terms, _) in trained.losses.items()},
+            {name: tensors[name].ne(self._shared[name]).any() for name in self._broadcast.frozen},
+            {name: tensors[name] for name in task.local},
+            by_name(kept, "step.kept"),
+            by_name(trained.extras, "the result of end_user_round"),
+            {name: tensors[name] for name in self._shared if self._needs_models},
+        )
+        seconds = time.perf_counter() - start
+        losses = {k: math.fsum(sums[k].tolist()) / n for k, (_, n) in trained.losses.items()}
+        local, keeps, extras, model = (to_arrays(each, "a user's result") for each in results)
+        outputs = [np.array([*losses.values()]), *local.values()]
+        if not all(np.isfinite(array).all() for array in outputs):
+            raise DivergedError(f"user {task.user.id}'s loss or BN state is not finite")
+        self._total.add(tensors, task.weight)
+        for name in (name for name, changed in moved.items() if changed):
+            self._add_drift(name, tensors[name], task.weight, f.handling.merges)
+        return UserUpdate(local, keeps, extras, model, losses, trained.work, seconds)
 
     def update(self) -> Update:
         drift = {name: total.arrays()[name] for name, total in self._drifts.items()}
         return Update(self._total.arrays(), self._users, drift)
 
-    def _add_drift(self, f: Network, weight: float) -> None:
+    def _add_drift(self, name: str, now: Tensor, weight: float, merges: bool) -> None:
         """A parameter without a gradient may still move: as an average of others, say."""
-        tensors = f.tensors()
-        for name, array in self._broadcast.frozen.items():
-            now, sent = tensors[name], self._shared[name]
-            if now.equal(sent):
-                continue
-            rounding = _MERGE_ROUNDING * torch.finfo(sent.dtype).eps * sent.abs().max()
-            if f.handling.merges and (now - sent).abs().max() <= rounding:
-                continue
-            if name not in self._drifts:
-                self._drifts[name] = PartialSum({name: array}, f.device)
-            self._drifts[name].add({name: now.double() - sent.double()}, weight)
+        sent = self._shared[name]
+        rounding = _MERGE_ROUNDING * torch.finfo(sent.dtype).eps * sent.abs().max()
+        if merges and (now - sent).abs().max() <= rounding:
+            return
+        if name not in self._drifts:
+            self._drifts[name] = partial_sum({name: self._broadcast.frozen[name]}, now.device)
+        self._drifts[name].add({name: now.double() - sent.double()}, weight)
 
 
 class Client:
@@ -117,8 +124,8 @@ class Client:
         scores = {}
         for task in tasks:
             f = self._network(broadcast.spec)
-            f.load(shared | f.place(task.local))
-            attacked, clean, y = self.predict(f, broadcast, task)
+            f.load(shared | to_device_at_once(task.local, f.device))
+            attacked, clean, y = joined(self.predict(f, broadcast, task))
             right = (int(_right(logits, y, task.user.id).sum()) for logits in (attacked, clean))
             scores[task.user.id] = Score(*(100 * count / len(y) for count in right))
         return scores

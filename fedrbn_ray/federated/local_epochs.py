@@ -18,6 +18,7 @@ from fedrbn_ray.federated.optimizer import descent, learning_rate
 from fedrbn_ray.methods.views import Step, UserRound
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.models.network import Network
+from fedrbn_ray.models.transfers import to_device
 from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.process_state import seed_globals
 from fedrbn_ray.utils.randomness import stream
@@ -45,7 +46,7 @@ def local_epochs(
     sizes, augment = batch_sizes(images, settings.batch_size), spec.augmentation(user.id, round_)
 
     def epoch(indices: Rows, augment: Callable[[Tensor], Tensor] | None = None) -> Iterator[Step]:
-        split = iter(torch.tensor(indices, device=f.device).split(sizes))
+        split = iter(to_device(indices, f.device).split(sizes))
         for pixels, y in batches(user.train[indices], settings.batch_size, augment):
             yield Step(**vars(user_round), x=spec.inputs(pixels, f), y=y, indices=next(split))
 

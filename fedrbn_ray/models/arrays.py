@@ -20,6 +20,11 @@ def to_tensors(arrays: Arrays) -> Tensors:
 
 def to_arrays(tensors: object, what: str) -> Arrays:
     """Copies, since a hook may give views of the network, which the next user changes."""
+    return {name: t.numpy(force=True).copy() for name, t in by_name(tensors, what).items()}
+
+
+def by_name(tensors: object, what: str) -> Mapping[str, Tensor]:
+    """What a hook gave, if it is tensors by name."""
     if not isinstance(tensors, Mapping):
         hint = "; is a `return` missing?" if tensors is None else ""
         raise InputError(f"{what} must be a dict of tensors, not {type(tensors).__name__}{hint}")
@@ -28,4 +33,4 @@ def to_arrays(tensors: object, what: str) -> Arrays:
             raise InputError(
                 f"{what} holds tensors by name, and {name!r} is not one; use torch.tensor"
             )
-    return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}
+    return tensors

@@ -18,6 +18,7 @@ from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.interface import NORMALIZATIONS, Preprocess, dtype_of, logits_of
 from fedrbn_ray.models.kernels.gradient import Gradient
 from fedrbn_ray.models.kernels.layers import Layer, fixed_layers, in_order, training_layers
+from fedrbn_ray.models.transfers import copy_all, to_device
 from fedrbn_ray.utils.errors import InputError
 
 # train: batch statistics, and the running ones move. frozen: running statistics, with the rest
@@ -257,13 +258,13 @@ class Network:
             for now, before in zip(_hooks(weight), hooks, strict=True):
                 now.clear()
                 now.update(before)
-        for name, tensor in self.tensors().items():
-            tensor.copy_(state[name])
+        tensors = self.tensors()
+        copy_all(list(tensors.values()), [state[name] for name in tensors])
         if self.handling.plain:  # For the hooks by which a module learns of new weights.
             self._module.load_state_dict(self._module.state_dict())
 
     def place(self, arrays: Arrays) -> dict[str, Tensor]:
-        return {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
+        return {name: to_device(array, self.device) for name, array in arrays.items()}
 
 
 def _hooks(weight: Tensor) -> list[dict[int, Any]]:

@@ -37,7 +37,8 @@ class ClientActor(Client):
     def hand_in(self) -> Update:
         assert self._open is not None
         (_, accumulator), self._open = self._open, None
-        return accumulator.update()
+        with explained():  # On a GPU, divergence shows only now.
+            return accumulator.update()
 
     def scores(
         self, sent: Broadcast, frozen: Arrays, tasks: Sequence[EvalTask]

@@ -9,9 +9,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.operations import count_round
 from fedrbn_ray import load_results
 from fedrbn_ray.config.catalogue import METHODS
-from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.dataset import Dataset, Domain
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.batches import Batches
 from fedrbn_ray.federated.client import Client
@@ -19,6 +20,7 @@ from fedrbn_ray.federated.local_epochs import local_epochs
 from fedrbn_ray.federated.messages import Broadcast, TrainTask
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.views import UserInfo
+from fedrbn_ray.models.transfers import joined
 
 CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
@@ -73,6 +75,24 @@ def test_a_step_stays_on_the_device(device, method, model, monkeypatch):
         losses = local_epochs(f, batches, Broadcast(spec, {}, 1), task, f.tensors(), {}).losses
         assert (batches.steps, batches.watch.operations) == (2, set())
         assert {loss.device.type for loss, _ in losses.values()} == {device}
+
+
+@pytest.mark.parametrize("method", ["fedrbn", "fatavg", "fedrob"])
+def test_the_host_waits_once_for_each_user(method):
+    def waits(users):
+        values = {"image_size": 8, "attack_steps": 1, "augment": "crop-flip"}
+        settings = make_settings(method=method, users_per_domain=users, **values)
+        return count_round(settings, dataset).waits.total()
+
+    domains = [Domain("d", range(20), range(20, 30))]
+    dataset = Dataset(np.zeros((30, 3, 8, 8), np.uint8), np.arange(30) % 3, domains, 3)
+    assert waits(4) - waits(2) == 2
+
+
+def test_tensors_of_any_type_and_layout_travel_together_unchanged():
+    grid = torch.arange(12.0).view(3, 4)
+    tensors = [grid > 5, grid.double().T, grid[:1, 1], grid[:0], grid.half()[1, 2], grid.long()]
+    assert_close(joined(tensors), tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("method", METHODS)

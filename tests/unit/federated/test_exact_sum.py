@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedrbn_ray.federated.exact_sum import PartialSum, weighted_mean
+from fedrbn_ray.federated.exact_sum import DeviceSum, PartialSum, weighted_mean
 from fedrbn_ray.utils.errors import DivergedError
 
 
@@ -55,3 +55,30 @@ def test_long_tensors_with_small_and_large_parts_and_thousands_of_users():
 def test_a_value_that_cannot_be_summed_is_an_error(value):
     with pytest.raises(DivergedError, match="w is not finite"):
         mean_in_groups(np.ones(2), [np.array([0, value])], [1], [[0]])
+
+
+@pytest.mark.parametrize("dtypes", ["fff", "ddd", "fde"])
+def test_a_gpus_way_to_sum_has_the_bits_of_the_cpus(dtypes):
+    rng, shapes = np.random.default_rng(0), {"conv": (4, 3, 2, 2), "bias": (5,), "empty": (0, 2)}
+
+    def draw():
+        kinds = zip(shapes.items(), dtypes, strict=True)
+        return {name: (30 * rng.normal(size=shape)).astype(kind) for (name, shape), kind in kinds}
+
+    broadcast = draw()
+    sums = PartialSum(broadcast), DeviceSum(broadcast, torch.device("cpu"))
+    for weight in rng.dirichlet(np.ones(5)):
+        tensors = {name: torch.tensor(array) for name, array in draw().items()}
+        tensors["conv"] = tensors["conv"].contiguous(memory_format=torch.channels_last)
+        for total in sums:
+            total.add(tensors, weight)
+    np.testing.assert_equal(*(total.arrays() for total in sums))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -(2.0**21)])
+def test_a_gpus_sum_remembers_such_a_value_until_it_is_read(value):
+    total = DeviceSum({"v": np.ones(1), "w": np.ones(2)}, torch.device("cpu"))
+    for last in (value, 1):
+        total.add({"v": torch.ones(1), "w": torch.tensor([0.0, last])}, 0.5)
+    with pytest.raises(DivergedError, match="w is not finite"):
+        total.arrays()
