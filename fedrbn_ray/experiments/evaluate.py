@@ -25,7 +25,7 @@ from fedrbn_ray.evaluation.stored_model import code_digest, load_model, tested_b
 from fedrbn_ray.evaluation.tables import Evaluations
 from fedrbn_ray.federated.messages import AttackTask, Broadcast, Clients
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.interface import NORMALIZATIONS
+from fedrbn_ray.models.normalization import NORMALIZATIONS
 from fedrbn_ray.reporting.attacks import epsilon_figure, print_attacks
 from fedrbn_ray.runs.layout import EVALUATION_FIGURE, EVALUATION_FILES, EVALUATIONS, LOG, USERS
 from fedrbn_ray.runs.lock import sole_writer

@@ -18,7 +18,7 @@ from fedrbn_ray.federated.initial_weights import CLEAN, plain_name
 from fedrbn_ray.models import zoo
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.interface import NORMALIZATIONS, Normalization
+from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
 from fedrbn_ray.runs.layout import MANIFEST, TRIALS, USERS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.weights import read_weights

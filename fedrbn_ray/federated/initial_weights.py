@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
 
 from fedrbn_ray.datasets.users import User
-from fedrbn_ray.models.arrays import Arrays
-from fedrbn_ray.models.interface import Normalization
+from fedrbn_ray.models.normalization import Normalization
 
+Arrays = dict[str, NDArray[Any]]  # As in models/arrays.py, whose torch a report must not import.
 CLEAN = (".clean_mean", ".clean_var")
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from fedrbn_ray.federated.plain_loop import Verdict
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.dual_bn import bn_layers, without_moving_average
-from fedrbn_ray.models.interface import DECLARATION, Normalization, candidates, logits_key
+from fedrbn_ray.models.interface import DECLARATION, candidates, logits_key
+from fedrbn_ray.models.normalization import Normalization
 from fedrbn_ray.utils.text import listed
 
 _OTHER_METHODS = "choose a method that needs none, such as fatavg, fatprox or trades"

@@ -19,9 +19,9 @@ from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.registry import make_method
 from fedrbn_ray.models.dual_bn import give_moving_averages
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.interface import NORMALIZATIONS, Normalization
 from fedrbn_ray.models.kernels.layers import Layer
 from fedrbn_ray.models.network import Network
+from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
 from fedrbn_ray.models.registry import architecture
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.process_state import seed_globals

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fedrbn_ray.models.interface import Normalization
+from fedrbn_ray.models.normalization import Normalization
 
 
 class Handling(NamedTuple):

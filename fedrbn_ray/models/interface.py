@@ -1,37 +1,15 @@
 """What a model receives and returns: from RGB pixels to its input, and its output to logits."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
 from fedrbn_ray.utils.errors import InputError
 
 DECLARATION = "fedrbn_normalize"
-
-
-class Normalization(NamedTuple):
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    @classmethod
-    def of(cls, mean: Any, std: Any) -> "Normalization":
-        """One number stands for every channel, so that equal ones compare equal."""
-        rows = (torch.as_tensor(each, dtype=torch.float64).flatten() for each in (mean, std))
-        return cls(*(tuple((row[:1] if len(row.unique()) == 1 else row).tolist()) for row in rows))
-
-    @property
-    def name(self) -> str:
-        """For the column `normalize`."""
-        return next((name for name, known in NORMALIZATIONS.items() if known == self), "model")
-
-
-NORMALIZATIONS = {
-    "none": Normalization.of(0, 1),
-    "half": Normalization.of(0.5, 0.5),
-    "imagenet": Normalization.of((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-}
 
 
 def declared_normalization(module: nn.Module) -> Normalization | None:

@@ -15,9 +15,10 @@ from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.copying import copy_module
 from fedrbn_ray.models.dual_bn import DualBN, Statistics, bn_layers
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.interface import NORMALIZATIONS, Preprocess, dtype_of, logits_of
+from fedrbn_ray.models.interface import Preprocess, dtype_of, logits_of
 from fedrbn_ray.models.kernels.gradient import Gradient
 from fedrbn_ray.models.kernels.layers import Layer, fixed_layers, in_order, training_layers
+from fedrbn_ray.models.normalization import NORMALIZATIONS
 from fedrbn_ray.models.transfers import copy_all, to_device
 from fedrbn_ray.utils.errors import InputError
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from fedrbn_ray.config.catalogue import MODELS, TIMM
 from fedrbn_ray.models.arrays import Tensors
-from fedrbn_ray.models.interface import DECLARATION, NORMALIZATIONS, Normalization
+from fedrbn_ray.models.interface import DECLARATION
+from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
 from fedrbn_ray.utils.errors import InputError, require, unknown
 
 PRETRAINED = "pretrained"

@@ -1,4 +1,4 @@
-"""A planned trial, and who is told of its progress."""
+"""A planned trial, and who is told of its progress. Plain data, which needs no torch."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

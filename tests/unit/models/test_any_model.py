@@ -20,8 +20,9 @@ from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.model_checks import model_facts
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.models.interface import NORMALIZATIONS, Preprocess
+from fedrbn_ray.models.interface import Preprocess
 from fedrbn_ray.models.network import Network
+from fedrbn_ray.models.normalization import NORMALIZATIONS
 from fedrbn_ray.utils.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
