@@ -58,7 +58,7 @@ def test_image_folders_that_number_their_classes_differently_are_refused(photos)
         ({"data": {"a": (IMAGES, LABELS[1:])}}, "20 images, but labels of shape"),
         ({"data": dict.fromkeys(["train", "test"], (IMAGES, LABELS))}, "looks like a test split"),
         ({"data": dict.fromkeys([1, "1"], (IMAGES, LABELS))}, "have the same name"),
-        ({"server_lr": 1}, "in method_settings"),
+        ({"teacher_lr": 1}, "in method_settings"),
         ({"data": "nowhere"}, "does not exist"),
     ],
 )

@@ -33,7 +33,7 @@ def test_no_image_appears_twice(dataset):
 
 def test_the_two_mnist_domains_divide_the_source_between_them():
     pixels, labels = mnist_data()
-    first, second = (labelled(*half) for half in mnist_halves())
+    first, second = (labelled(half.images, half.labels) for half in mnist_halves())
     assert not first & second
     assert first | second == labelled(pixels.astype(np.uint8), labels)
 
