@@ -2,11 +2,11 @@
 
 import sys
 
-from fedrbn_ray import data, evaluate, export, report, train, tune
+from fedrbn_ray import data, doctor, evaluate, export, report, train, tune
 from fedrbn_ray.cli.exit_status import run_and_exit
 from fedrbn_ray.utils.errors import InputError, unknown
 
-_MODULES = (tune, train, evaluate, report, export, data)
+_MODULES = (tune, train, evaluate, report, export, data, doctor)
 _COMMANDS = {module.__name__.removeprefix("fedrbn_ray."): module for module in _MODULES}
 
 

@@ -1,18 +1,22 @@
 """What an experiment asks of a back end, and the choice of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Console
 
+from fedrbn_ray.backends.failures import TrialError
 from fedrbn_ray.backends.sizing import Node, Sizing
 from fedrbn_ray.config.schema import Launch, Settings
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.messages import Clients
 from fedrbn_ray.runs.records import Observer, Trial
 from fedrbn_ray.runs.writer import RunWriter
+
+T = TypeVar("T")
 
 
 class Backend(ABC):
@@ -28,7 +32,7 @@ class Backend(ABC):
 
     @abstractmethod
     def running(self, dataset: Dataset, log: Path) -> AbstractContextManager[None]:
-        """The two below work only inside it."""
+        """Those below work only inside it."""
 
     @abstractmethod
     def run_trials(
@@ -38,6 +42,10 @@ class Backend(ABC):
     @abstractmethod
     def clients(self, sizing: Sizing, model: str) -> AbstractContextManager[Clients]:
         """For attacks on this model."""
+
+    def on_every_node(self, call: Callable[[], T]) -> Iterator[tuple[str, T | TrialError]]:
+        """Each node's name, and what the call gives there with all of its GPUs."""
+        yield "this machine", call()
 
 
 def open_backend(launch: Launch, stack: ExitStack, judged: Sequence[Settings] = ()) -> Backend:

@@ -1,5 +1,6 @@
 """Two Ray nodes and an S3 server, all on this machine's loopback."""
 
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -77,6 +78,14 @@ def two_nodes(folder):
 
 def actor_nodes(out):
     return [{actor["node"] for actor in t["actors"]} for t in manifest(out)["trials"].values()]
+
+
+@pytest.mark.slow
+def test_doctor_checks_every_node_and_two_numbers_of_actors(tmp_path):
+    with two_nodes(tmp_path) as (address, _):
+        out = succeed(command("doctor", "--address", address), tmp_path, **LOOPBACK).stdout
+    assert len(set(re.findall(r"^cpu of node (.*) differs by", out, re.MULTILINE))) == 2
+    assert re.search(r"^2 actor\(s\) on the CPU: .* the same bits$", out, re.MULTILINE)
 
 
 @pytest.mark.slow

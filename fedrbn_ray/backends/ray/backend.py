@@ -2,17 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import ray
 
-from fedrbn_ray.backends.base import Backend
+from fedrbn_ray.backends.base import Backend, T
+from fedrbn_ray.backends.failures import TrialError
 from fedrbn_ray.backends.ray.cluster import implied_address, join, logging_to, start_local
 from fedrbn_ray.backends.ray.driver import SweepContext
 from fedrbn_ray.backends.ray.early_stopping import EarlyStopping
 from fedrbn_ray.backends.ray.faults import explain_remote
+from fedrbn_ray.backends.ray.nodes import on_every_node
 from fedrbn_ray.backends.ray.pool import ActorPool, StoredDataset
 from fedrbn_ray.backends.ray.trackers import trackers
 from fedrbn_ray.backends.ray.tuner import run_trials
@@ -83,3 +85,6 @@ class RayBackend(Backend):
             raise explain_remote(error) from None
         finally:
             pool.close()
+
+    def on_every_node(self, call: Callable[[], T]) -> Iterator[tuple[str, T | TrialError]]:
+        return on_every_node(call)

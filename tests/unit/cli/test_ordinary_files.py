@@ -86,7 +86,9 @@ def test_an_edited_manifest_is_named(tmp_path, old, new, message):
         gather([file.parent])
 
 
-@pytest.mark.parametrize("name", ["train", "tune", "evaluate", "export", "report", "data"])
+@pytest.mark.parametrize(
+    "name", ["train", "tune", "evaluate", "export", "report", "data", "doctor"]
+)
 def test_help_loads_nothing_heavy_and_shows_defaults(name):
     done = run(command(name, "--help"), PYTHONPROFILEIMPORTTIME="1", COLUMNS="999")
     loaded = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))

@@ -1,0 +1,51 @@
+"""What a machine has, as a bug report needs it: software, devices, memory and limits."""
+
+import platform
+import resource
+import shutil
+import tempfile
+from importlib.metadata import distributions
+from pathlib import Path
+
+import joblib
+import psutil
+import torch
+
+from fedrbn_ray.backends.devices import device_name
+from fedrbn_ray.utils.source import source_digest
+
+_PACKAGES = ("fedrbn-ray", "ray", "torch", "torchvision", "numpy")
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"
+
+
+def devices() -> list[torch.device]:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(gpus))]
+
+
+def describe_machine() -> dict[str, str]:
+    versions = [f"{n} {each.version}" for n in _PACKAGES for each in [*distributions(name=n)][:1]]
+    memory, cpus = psutil.virtual_memory(), f"{joblib.cpu_count()} of {psutil.cpu_count()}"
+    # Ray's object store lies in the first, and spills to the second.
+    folders = [path for path in ("/dev/shm", tempfile.gettempdir()) if Path(path).is_dir()]
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    facts = {
+        "System": f"{platform.platform()}, Python {platform.python_version()}",
+        "Software": f"{', '.join(versions)}; source {source_digest()}",
+        "CPU": f"{device_name(torch.device('cpu'))}, {cpus} cores usable",
+        "Memory": f"{_gb(memory.total)}, of which {_gb(memory.available)} free",
+        "Disk": ", ".join(
+            f"{_gb(shutil.disk_usage(path).free)} free in {path}" for path in folders
+        ),
+        "Limits": f"{files:,} open files",
+        "CUDA": f"{torch.version.cuda}" if torch.version.cuda else "not in this build of torch",
+    }
+    if torch.version.cuda and not torch.cuda.is_available():
+        facts["CUDA"] += " in torch, but it finds no device"
+    for gpu in devices()[1:]:
+        its = torch.cuda.get_device_properties(gpu)
+        facts[str(gpu)] = f"{its.name}, {_gb(its.total_memory)}, capability {its.major}.{its.minor}"
+    return facts
