@@ -94,7 +94,8 @@ class Running:
                             return process
                         process.resume()
 
-        wait_until(caught).kill()
+        (victim := wait_until(caught)).kill()
+        wait_until(lambda: not _lives(victim))  # Or the next call may catch the same one.
 
     def kill_all(self):
         for process in self.family():

@@ -206,9 +206,9 @@ def test_torchvisions_published_weights_give_its_own_logits(name, tmp_path, monk
     (file := tmp_path / "hub/checkpoints" / published.url.rpartition("/")[2]).parent.mkdir(
         parents=True
     )
+    torch.manual_seed(0)
     made_up, x = torchvision.models.get_model(name), torch.rand(4, 3, 64, 64)
-    for _ in range(20):  # Or its statistics would let no signal through.
-        made_up(x)
+    torch.optim.swa_utils.update_bn([x], made_up)  # Or its statistics would let no signal through.
     torch.save(made_up.state_dict(), file)
     theirs = torchvision.models.get_model(name, weights=published).eval()
     transform = published.transforms()
