@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from fedrbn_ray.backends.devices import device_name
+from fedrbn_ray.backends.sizing import local_node
 from fedrbn_ray.utils.source import source_digest
 
 _PACKAGES = ("fedrbn-ray", "ray", "torch", "torchvision", "numpy")
@@ -22,8 +23,10 @@ def _gb(size: int) -> str:
 
 
 def devices() -> list[torch.device]:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(gpus))]
+    return [
+        torch.device("cpu"),
+        *(torch.device("cuda", index) for index in range(local_node().gpus)),
+    ]
 
 
 def describe_machine() -> dict[str, str]:

@@ -3,6 +3,7 @@
 import time
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ MODEL, USERS, _BATCH, _CLASSES = "digit-net", 16, 32, 10
 _TIMED_SECONDS, _SEEDS = 3, 5
 
 
+@cache
 def made_up_data() -> Dataset:
     rng, count = stream(0, "doctor"), USERS * _BATCH
     images = rng.integers(256, size=(count + USERS, 3, 28, 28), dtype=np.uint8)
@@ -75,30 +77,42 @@ class NodeReport(NamedTuple):
 
 def examine_node() -> NodeReport:
     errors: dict[str, float | str] = {}
-    for device in devices():
-        try:
-            use_device(cuda := device.type == "cuda")
-            with torch_threads(1), torch.cuda.device(device) if cuda else nullcontext():
-                # In about one job of eight, rounding tips a ReLU or a sign of the attack, which
-                # then counts for hundreds of times more. A fault shows in all of them.
-                errors[str(device)] = float(np.min([_error(device, s) for s in range(_SEEDS)]))
-        except Exception as error:
-            errors[str(device)] = explain(error).cause
+    with torch_threads(1):
+        # In about one job of eight, rounding tips a ReLU or a sign of the attack, which then
+        # counts for hundreds of times more. A fault shows in all of them.
+        references = [_reference(seed) for seed in range(_SEEDS)]
+        for device in devices():
+            try:
+                use_device(cuda := device.type == "cuda")
+                with torch.cuda.device(device) if cuda else nullcontext():
+                    errors[str(device)] = float(np.min([_error(device, r) for r in references]))
+            except Exception as error:
+                errors[str(device)] = explain(error).cause
     return NodeReport(describe_machine(), errors)
 
 
-def _error(device: torch.device, seed: int) -> float:
+class _Reference(NamedTuple):
+    spec: TrialSpec
+    start: State
+    end: State  # In float64 on the CPU.
+
+
+def _reference(seed: int) -> _Reference:
+    # Without a random start, which each kind of device draws in its own way.
+    spec = _spec("small", users=4, at_ratio=0.5, attack_steps=1, attack_start="none", seed=seed)
+    in_float64 = replace(spec, architecture=lambda: spec.architecture().double())
+    federation = _federation(in_float64, Client(made_up_data()))
+    return _Reference(spec, federation.initial_state(), _two_rounds(federation))
+
+
+def _error(device: torch.device, reference: _Reference) -> float:
     """As a share of how far training moved: the larger of the shared tensors' and users' own."""
 
     def distance(a: list[Arrays], b: list[Arrays]) -> float:
         squares = (np.square(x[n] - y[n]).sum() for x, y in zip(a, b, strict=True) for n in x)
         return float(np.sqrt(sum(squares)))
 
-    # Without a random start, which each kind of device draws in its own way.
-    spec = _spec("small", users=4, at_ratio=0.5, attack_steps=1, attack_start="none", seed=seed)
-    in_float64 = replace(spec, architecture=lambda: spec.architecture().double())
-    reference = _federation(in_float64, Client(made_up_data()))
-    found = _two_rounds(_federation(spec, Client(made_up_data(), device)))
-    states = found, _two_rounds(reference), reference.initial_state()
+    found = _two_rounds(_federation(reference.spec, Client(made_up_data(), device)))
+    states = found, reference.end, reference.start
     parts = [([state.shared], [*state.local.values()]) for state in states]
     return float(np.max([distance(f, e) / distance(e, s) for f, e, s in zip(*parts, strict=True)]))

@@ -22,15 +22,13 @@ _Line = tuple[str, bool]  # And whether all is well with it.
 
 
 def examine(launch: Launch) -> bool:
-    console, own = make_console(), describe_machine()
-    for line in _facts(own):  # First, in case Ray cannot start.
+    console = make_console()
+    for line in _facts(describe_machine()):  # First, in case Ray cannot start.
         console.print(line)
     failed = 0
     with as_in_a_new_process(), ExitStack() as stack:
         backend = open_backend(launch, stack)
-        backend.size_attacks(
-            weight_bytes=0, tasks=1
-        )  # Refuses a cluster with no room for an actor.
+        backend.size_attacks(weight_bytes=0, tasks=1)  # Refuses if no actor fits.
         folder = Path(stack.enter_context(TemporaryDirectory()))
         stack.enter_context(backend.running(made_up_data(), folder / "ray.log"))
         for check in (_devices(backend, launch), _actors(backend, launch)):

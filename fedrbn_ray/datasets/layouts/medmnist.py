@@ -65,9 +65,7 @@ def read_medmnist_file(path: Path) -> PublishedSet:
         keys = {s: key for s, key in _KEYS.items() if s != VALIDATION or "val_images" in arrays}
         splits = {split: _split(path, arrays, key) for split, key in keys.items()}
     classes = np.unique(splits[TRAIN].labels)
-    if _PUBLISHED.fullmatch(
-        _set_of(path)
-    ):  # MedMNIST's own sets count their classes from 0, with no gap.
+    if _PUBLISHED.fullmatch(_set_of(path)):  # Those count their classes from 0, with no gap.
         classes = np.arange(len(classes))
     for split in splits.values():
         if (strays := np.setdiff1d(split.labels, classes)).size:

@@ -34,8 +34,7 @@ def read_parquet(folder: Path) -> list[PublishedSet]:
             for file in filter(_is_parquet, visible(entry)):
                 sets[""][split_of(entry.name)[1]].append(file)
         elif _is_parquet(entry):
-            shard = _SHARD.fullmatch(entry.stem)
-            name, split = split_of(shard[1] if shard else entry.stem)
+            name, split = split_of(_unnumbered(entry))
             sets["" if name.isdecimal() else name][split].append(entry)
     # Any others, such as `extra` or `art_holdout`, are splits of a set that has a training split.
     for name in [name for name, splits in sets.items() if TRAIN in splits]:
@@ -50,10 +49,14 @@ def _is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet" and path.is_file()
 
 
+def _unnumbered(file: Path) -> str:
+    shard = _SHARD.fullmatch(file.stem)
+    return shard[1] if shard else file.stem
+
+
 def _check_one_name(split: str, files: list[Path]) -> None:
     def name(file: Path) -> str:
-        shard = _SHARD.fullmatch(file.stem)
-        return file.parent.name if is_split(file.parent.name) else shard[1] if shard else file.stem
+        return file.parent.name if is_split(file.parent.name) else _unnumbered(file)
 
     if split != WHOLE and len(names := grouped(files, name)) > 1:
         raise InputError(
