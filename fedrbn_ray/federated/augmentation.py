@@ -28,13 +28,13 @@ def _crops(rng: np.random.Generator, count: int) -> NDArray[Any]:
 
 def _crop_and_flip(images: Tensor, draws: NDArray[Any]) -> Tensor:
     """As is usual on CIFAR: a crop from the image padded with black, mirrored half of the time."""
-    count, _, height, width = images.shape
+    _, channels, height, width = images.shape
     top, left, flipped = to_device(draws.T[..., None], images.device)
     down, across = (torch.arange(side, device=images.device) for side in (height, width))
     rows, columns = top + down, left + across.where(flipped == 0, across.flip(0))
-    each = torch.arange(count, device=images.device)[:, None, None]
-    crops = pad(images, [_PADDING] * 4)[each, :, rows[:, :, None], columns[:, None, :]]
-    return crops.permute(0, 3, 1, 2)
+    places = (rows[:, :, None] * (width + 2 * _PADDING) + columns[:, None, :]).flatten(1)
+    padded = pad(images.contiguous(), [_PADDING] * 4).flatten(2)
+    return padded.gather(2, places[:, None].expand(-1, channels, -1)).view(images.shape)
 
 
 def _turns(rng: np.random.Generator, count: int) -> NDArray[Any]:

@@ -10,43 +10,43 @@ from fedrbn_ray.methods.fatbn import FATBN
 from fedrbn_ray.methods.views import Step
 
 _DIGITS = 5  # Of base 3, in a byte.
+_ZEROS = 3**_DIGITS // 2  # The byte whose digits are all 1, which stands for 0.
 
 
 class FATBNCarry(FATBN):
     def st_loss(self, step: Step) -> None:
         half = (len(step.y) + 1) // 2  # A random half, since batches are shuffled.
-        signs = _kept(step)
-        signs[half:] = 0
-        shown = step.x + self.settings.epsilon * step.augment(signs.requires_grad_())
+        signs = step.x.new_zeros(step.x.shape)
+        if "signs" in step.kept:
+            kept = _unpack(step.kept["signs"][step.indices[:half]])
+            signs.flatten(1)[:half] = kept[:, : step.x[0].numel()]
+        shown = step.x.add(step.augment(signs.requires_grad_()), alpha=self.settings.epsilon)
         with torch.no_grad():  # The gradient is that at the clipped image.
             shown[:half].clamp_(0, 1)
         mixed = self._loss(step, shown, half)
         step.log(mixed=mixed)
         mixed.backward()
         assert signs.grad is not None
-        _keep(step, (signs.detach() + signs.grad.sign()).clamp_(-1, 1))
+        packed = _pack(signs.grad.sign_().add_(signs.detach()).clamp_(-1, 1).flatten(1))
+        if "signs" not in step.kept:
+            step.kept["signs"] = packed.new_full((step.user.images, packed.shape[1]), _ZEROS)
+        step.kept["signs"][step.indices] = packed
 
     def _loss(self, step: Step, shown: Tensor, half: int) -> Tensor:
         return cross_entropy(step.f(shown), step.y)
 
 
-def _kept(step: Step) -> Tensor:
-    """-1, 0 or 1 for each pixel of the batch's images, as they are before augmentation."""
-    if "signs" not in step.kept:
-        return torch.zeros_like(step.x)
-    digits = step.kept["signs"][step.indices, None] // _powers(step) % 3
-    return digits.flatten(1)[:, : step.x[0].numel()].view(step.x.shape).to(step.x.dtype) - 1
+def _pack(signs: Tensor) -> Tensor:
+    """Rows of -1, 0 and 1, as bytes. Floats hold these numbers exactly, and are the fastest."""
+    digits = pad(signs, (0, -signs.shape[1] % _DIGITS)).view(len(signs), _DIGITS, -1)
+    return digits.mul_(_powers(signs.device)).sum(1).add_(_ZEROS).to(torch.uint8)
 
 
-def _keep(step: Step, signs: Tensor) -> None:
-    digits = (signs + 1).to(torch.uint8).flatten(1)
-    digits = pad(digits, (0, -digits.shape[1] % _DIGITS)).view(len(digits), _DIGITS, -1)
-    packed = (digits * _powers(step)).sum(1, dtype=torch.uint8)
-    if "signs" not in step.kept:
-        zeros = 3**_DIGITS // 2  # Every digit is 1.
-        step.kept["signs"] = packed.new_full((step.user.images, packed.shape[1]), zeros)
-    step.kept["signs"][step.indices] = packed
+def _unpack(packed: Tensor) -> Tensor:
+    shifted = (packed[:, None].float() / _powers(packed.device)).floor_()
+    shifted[:, :-1] -= 3 * shifted[:, 1:]
+    return shifted.sub_(1).flatten(1)
 
 
-def _powers(step: Step) -> Tensor:
-    return 3 ** torch.arange(_DIGITS, dtype=torch.uint8, device=step.x.device)[:, None]
+def _powers(device: torch.device) -> Tensor:
+    return (3 ** torch.arange(_DIGITS, device=device)[:, None]).float()

@@ -1,13 +1,15 @@
-"""The convolution that reads the image, with a faster gradient for the attack.
+"""The convolution that reads the image, with a faster gradient at the image.
 
 That gradient has three channels, which leave most of a SIMD register empty. As a forward
 convolution to a whole block of pixels at once it has 12 or more.
 """
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
@@ -45,16 +47,30 @@ class ImageConv:
 
     @cached_property
     def _block_kernels(self) -> Tensor:
-        outputs, _, kernel, _ = self._weight.shape
-        device = self._weight.device
-        offsets = torch.arange(-self._before, self._after + 1, device=device)
-        taps = torch.arange(self._block, device=device)[:, None] + self._padding
-        taps = taps - self._stride * offsets
-        taps = taps.where((taps >= 0) & (taps < kernel), kernel)  # The padding's zero.
-        # (output, channel, row in block, row offset, column in block, column offset)
-        kernels = pad(self._weight, (0, 1, 0, 1))[:, :, taps[:, :, None, None], taps]
-        kernels = kernels.permute(2, 4, 1, 3, 5, 0).reshape(-1, len(offsets), len(offsets), outputs)
+        reach = range(-self._before, self._after + 1)
+        places = _places(self._weight.shape, self._block, self._stride, self._padding, reach)
+        kernels = pad(self._weight.flatten(), (0, 1)).take(torch.from_numpy(places))
         return kernels.permute(0, 3, 1, 2)
+
+
+def learning(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> Tensor:
+    """`conv2d` whose weights get their usual gradient, and whose image gets the faster one."""
+    y = conv2d(x.detach(), weight, bias, stride, padding)
+    joined: Tensor = _ReachingTheImage.apply(y, x, weight, stride, padding)
+    return joined
+
+
+@cache
+def _places(shape: torch.Size, block: int, stride: int, padding: int, reach: range) -> NDArray[Any]:
+    """Of the block kernels' elements among the flat weights, which a zero follows."""
+    outputs, _, kernel, _ = shape
+    taps = np.arange(block)[:, None] + padding - stride * np.array(reach)
+    taps = np.where((taps >= 0) & (taps < kernel), taps, kernel)
+    places = np.arange(shape.numel()).reshape(shape)
+    places = np.pad(places, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=shape.numel())
+    # (output, channel, row in block, row offset, column in block, column offset)
+    places = places[:, :, taps[:, :, None, None], taps]
+    return places.transpose(2, 4, 1, 3, 5, 0).reshape(-1, len(reach), len(reach), outputs).copy()
 
 
 class _WithBlockGradient(torch.autograd.Function):
@@ -66,3 +82,17 @@ class _WithBlockGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.conv.backward(gradient, *ctx.size), None
+
+
+class _ReachingTheImage(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, *geometry: int) -> Tensor:
+        ctx.size, ctx.geometry = x.shape[2:], geometry
+        ctx.save_for_backward(weight)
+        ctx.mark_dirty(y)  # Or it would be a view, which an in-place ReLU may not follow.
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        conv = ImageConv(ctx.saved_tensors[0], None, *ctx.geometry)
+        return gradient, conv.backward(gradient, *ctx.size), None, None, None

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from fedrbn_ray.models.kernels import dft_conv
+from fedrbn_ray.models.kernels import dft_conv, image_conv
 from fedrbn_ray.models.kernels.gradient import Gradient
-from fedrbn_ray.models.kernels.image_conv import ImageConv
 from fedrbn_ray.models.kernels.wide_linear import is_wide, product
 
 Layer = Callable[[Tensor], Tensor]
@@ -149,7 +148,9 @@ def _convolution(
         # A DFT's rounding gives a sign to a gradient of exactly 0, most of all right at the image.
         if conv.in_channels <= 3:
             if fixed and padding < kernel:
-                return ImageConv(weight, bias, stride, padding)
+                return image_conv.ImageConv(weight, bias, stride, padding)
+            if x.requires_grad and padding < kernel and not torch.is_autocast_enabled("cpu"):
+                return lambda x: image_conv.learning(x, weight, bias, stride, padding)
         elif stride == 1 and kernel == 2 * padding + 1 and _dft_pays(weight, x, fixed):
             return dft_conv.DftConv(weight, bias, *x.shape[2:])
     return _direct(conv, weight, bias)

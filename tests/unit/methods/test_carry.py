@@ -7,7 +7,7 @@ from support import flat, run_rounds, same, toy_data, toy_federation
 from torch.nn.functional import cross_entropy
 
 from fedrbn_ray import api
-from fedrbn_ray.methods.fatbn_carry import FATBNCarry
+from fedrbn_ray.methods.fatbn_carry import FATBNCarry, _pack, _unpack
 
 EPSILON = 8 / 255
 
@@ -72,6 +72,13 @@ def test_it_costs_an_st_user_three_passes_and_a_fifth_of_their_images(digits, tm
     api.train(method="fatbn-carry", out=tmp_path / "parts", resume=True, **flags)
     whole, parts = (tmp_path / name / "last.safetensors" for name in ("fatbn-carry", "parts"))
     assert whole.read_bytes() == parts.read_bytes()
+
+
+def test_a_stored_byte_holds_five_signs_in_base_3_lowest_first():
+    stored = torch.arange(243, dtype=torch.uint8)[None]
+    signs = torch.tensor([[byte // 3**k % 3 - 1.0 for k in range(5) for byte in range(243)]])
+    assert _unpack(stored).equal(signs) and _pack(signs).equal(stored)
+    assert _unpack(stored).equal(signs)  # Packing left them as they were.
 
 
 def test_with_a_radius_of_0_it_is_fatbn():

@@ -20,7 +20,7 @@ from fedrbn_ray.models.alexnet import alexnet
 from fedrbn_ray.models.digit_net import digit_net
 from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.kernels.dft_conv import DftConv
-from fedrbn_ray.models.kernels.image_conv import ImageConv
+from fedrbn_ray.models.kernels.image_conv import ImageConv, learning
 from fedrbn_ray.models.kernels.layers import fixed_layers
 from fedrbn_ray.models.kernels.wide_linear import add_product, product
 from fedrbn_ray.models.network import Network
@@ -57,6 +57,18 @@ def test_the_block_gradient_is_the_images_gradient(height, width, kernel, stride
     x, weight, bias = leaves((2, 3, *size), (4, 3, kernel, kernel), 4)
     ours = ImageConv(weight.detach(), bias.detach(), stride, padding)(x)
     assert_same_function(ours, conv2d(x, weight, bias, stride, padding), x)
+    both = (conv(x, weight, bias, stride, padding).relu_() for conv in (learning, conv2d))
+    assert_same_function(*both, (x, weight, bias))
+
+
+def test_a_penalty_on_the_images_gradient_reaches_the_first_layer():
+    x, weight, bias = leaves((2, 3, 9, 9), (4, 3, 4, 4), 4)
+
+    def penalty(conv):
+        loss = conv(x, weight, bias, 2, 1).tanh().sum()
+        return torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+    assert_same_function(penalty(learning), penalty(conv2d), (x, weight, bias))
 
 
 @pytest.mark.parametrize("method", METHODS)
