@@ -17,7 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedrbn_ray.reporting.fonts import fonts_for
-from fedrbn_ray.reporting.labels import study_text, variant_names
+from fedrbn_ray.reporting.labels import study_text, threat_notes, variant_names
 from fedrbn_ray.reporting.results import Configuration, Spread
 from fedrbn_ray.utils.text import printable
 
@@ -66,6 +66,7 @@ class Picture(NamedTuple):
     caption: str
     files: dict[str, bytes]  # By suffix.
     wide: bool  # Its PDF takes both columns.
+    notes: list[str]  # On its own study's threat model.
 
 
 class Look(NamedTuple):
@@ -106,7 +107,8 @@ def paint(painter: Painter, study: Sequence[Configuration]) -> list[Picture]:
             chart.figure.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=9, linespacing=1.4)
             chart.figure.set_figheight(chart.figure.get_figheight() + 0.17 * (len(lines) - 2))
             files = {"png": _saved(chart.figure, "png"), "pdf": pdf}
-            pictures.append(Picture(chart.title, f"On {texts[1]}. {texts[2]}", files, wide))
+            caption = f"On {texts[1]}. {texts[2]}"
+            pictures.append(Picture(chart.title, caption, files, wide, threat_notes(study)))
     return pictures
 
 

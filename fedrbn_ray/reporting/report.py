@@ -17,7 +17,7 @@ from fedrbn_ray.reporting.charts import Painter, Picture, paint
 from fedrbn_ray.reporting.explorer import explorer_data
 from fedrbn_ray.reporting.fonts import font_warnings
 from fedrbn_ray.reporting.formats import Table, escape_markdown
-from fedrbn_ray.reporting.labels import study_text, threat_notes
+from fedrbn_ray.reporting.labels import study_text
 from fedrbn_ray.reporting.latex import beyond_pdflatex, escape, figure_float
 from fedrbn_ray.reporting.protocol import setup_text
 from fedrbn_ray.reporting.results import Results, varied
@@ -71,7 +71,7 @@ def write_report(results: Results) -> list[str]:
     if setups := [setup_text(configs) for configs in finished if configs]:
         for suffix, escaped in {"md": escape_markdown, "tex": escape}.items():
             texts[f"setup.{suffix}"] = "\n\n".join(map(escaped, setups)) + "\n"
-    if floats := [*_floats(results, pictures)]:
+    if floats := [*_floats(pictures)]:
         texts["figures.tex"] = "\n".join([r"% Needs \usepackage{graphicx}", *floats])
     files = {name: decoded(text).encode() for name, text in texts.items()}
     for kind in pictures:
@@ -86,10 +86,10 @@ def write_report(results: Results) -> list[str]:
     return warnings
 
 
-def _floats(results: Results, pictures: dict[str, list[Picture]]) -> Iterator[str]:
+def _floats(pictures: dict[str, list[Picture]]) -> Iterator[str]:
     for kind, each in pictures.items():
         for place, picture in enumerate(each):
-            caption = [f"{picture.title}.", picture.caption, *threat_notes(results.configs)]
+            caption = [f"{picture.title}.", picture.caption, *picture.notes]
             yield figure_float(_stem(kind, place), " ".join(caption), picture.wide)
 
 

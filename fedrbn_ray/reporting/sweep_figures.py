@@ -61,7 +61,7 @@ def _against(
     charts.legend(figure)
     caption = charts.seeds_text([config for s in series for config in s])
     if len(series) > len(curves):
-        caption += " A dashed line is a method that does not read this setting."
+        caption += " A level line without markers is a method that does not read this setting."
     if axis == "at_ratio":
         caption += " The share is the real one, after rounding to whole users."
     yield Chart(f"RA and SA against {_AXES[axis]}: {where}", caption + cut, figure)

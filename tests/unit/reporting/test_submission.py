@@ -71,6 +71,15 @@ def test_the_best_is_bold_among_rows_with_the_same_users_and_the_caption_has_the
         assert part in caption
 
 
+def test_only_a_figure_under_the_released_threat_model_has_its_warning(tmp_path, monkeypatch):
+    for kind in {*FIGURES} - {"cost"}:
+        monkeypatch.delitem(FIGURES, kind)
+    run = Dictated(tmp_path / "run", "method: [fatbn, fatavg]\nthreat_model: [pixel, released]")
+    write_report(results_of(run))
+    pixel, released = re.findall(r"\\caption.*", (run.path / "report/figures.tex").read_text())
+    assert "dark pixels" in released and "dark pixels" not in pixel
+
+
 def test_forty_domains_are_rows_and_the_csv_keeps_its_columns(tmp_path):
     results = results_of(Dictated(tmp_path / "run", "method: [fatbn, fatavg]", domains=FORTY))
     lines = printed(tmp_path / "run", kind="domains")
