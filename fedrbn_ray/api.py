@@ -19,9 +19,10 @@ from torch import nn
 from fedrbn_ray import load_results
 from fedrbn_ray.config.evaluation import Choice
 from fedrbn_ray.config.files import check_keys
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import ARGUMENTS, Layer, validate
 from fedrbn_ray.config.request import Request
-from fedrbn_ray.config.schema import Launch, Settings
+from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.config.spaces import Space, load_space, parse_space
 from fedrbn_ray.datasets.layouts.given import store_given
 from fedrbn_ray.datasets.partition import store_partition

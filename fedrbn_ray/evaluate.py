@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from fedrbn_ray.cli.exit_status import run_and_exit
 from fedrbn_ray.cli.flags import Parser, add_flags
 from fedrbn_ray.config.evaluation import Evaluation
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import FLAGS
-from fedrbn_ray.config.schema import Launch
 
 
 def _run(argv: Sequence[str] | None = None) -> bool:

@@ -15,8 +15,9 @@ from pydantic.fields import FieldInfo
 from fedrbn_ray.__main__ import _COMMANDS
 from fedrbn_ray.cli.flags import Parser
 from fedrbn_ray.config.evaluation import Evaluation
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import flag
-from fedrbn_ray.config.schema import Launch, Settings
+from fedrbn_ray.config.schema import Settings
 
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "docs/reference"

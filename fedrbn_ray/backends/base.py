@@ -11,7 +11,8 @@ from rich.console import Console
 
 from fedrbn_ray.backends.failures import TrialError
 from fedrbn_ray.backends.sizing import Needs, Node, Sizing
-from fedrbn_ray.config.schema import Launch, Settings
+from fedrbn_ray.config.launch import Launch
+from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.messages import Clients
 from fedrbn_ray.runs.records import Observer, Trial

@@ -13,7 +13,7 @@ from fedrbn_ray.backends.failures import explain
 from fedrbn_ray.backends.sizing import Needs, Sizing, local_node
 from fedrbn_ray.backends.trial import Event, RunContext, TrialRunner, tell
 from fedrbn_ray.backends.warm_up import LastWarmUp, warm_up_key
-from fedrbn_ray.config.schema import Launch
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.messages import Broadcast, Clients, EvalTask, JoinTask, TrainTask, Update

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedrbn_ray.config.schema import Launch
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.federated.client import EVAL_BATCH
 from fedrbn_ray.models.footprint import Footprint
 from fedrbn_ray.runs.records import Trial

@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from fedrbn_ray.config.files import plain_key
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import flag
-from fedrbn_ray.config.schema import OWN, Launch, Settings
+from fedrbn_ray.config.schema import OWN, Settings
 from fedrbn_ray.utils.errors import InputError
 
 

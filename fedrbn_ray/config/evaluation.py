@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 from fedrbn_ray.config.attack import Attack, scoring_attack
 from fedrbn_ray.config.catalogue import ATTACKS, CORRUPTIONS
 from fedrbn_ray.config.schema import (
-    SEVERAL,
     Schema,
     Settings,
     Start,
@@ -17,7 +16,7 @@ from fedrbn_ray.config.schema import (
     check_epsilon,
     setting,
 )
-from fedrbn_ray.config.values import CountOrAll, Real, Whole, one_of
+from fedrbn_ray.config.values import SEVERAL, CountOrAll, Real, Whole, one_of
 
 HUGE_EPSILON = 1.0  # Any image may become any other.
 _L2_EPSILON, _L2_STEPS, _CW_STEPS, _QUERIES = 0.5, 20, 30, 1000

@@ -7,17 +7,11 @@ from typing import Any
 from fedrbn_ray.config.domain_readings import Readings, meaning
 from fedrbn_ray.config.domains import Selection
 from fedrbn_ray.config.files import check_keys, read_mapping
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import FLAGS, Layer, validate
 from fedrbn_ray.config.partition import read_partition
 from fedrbn_ray.config.presets import PRESETS, preset_for
-from fedrbn_ray.config.schema import (
-    CHOOSE_DOMAINS,
-    ONLY_IF,
-    WHOLE_POOL,
-    Launch,
-    Searching,
-    Settings,
-)
+from fedrbn_ray.config.schema import CHOOSE_DOMAINS, ONLY_IF, WHOLE_POOL, Searching, Settings
 from fedrbn_ray.config.spaces import MAX_TRIALS, Space, random_axes
 from fedrbn_ray.utils.errors import InputError
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from fedrbn_ray.config.distributions import Distribution, parse_distribution
 from fedrbn_ray.config.files import check_keys, read_mapping
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import Layer, validate
-from fedrbn_ray.config.schema import Launch, Searching, Settings
+from fedrbn_ray.config.schema import Searching, Settings
 from fedrbn_ray.utils.errors import InputError, unknown
 from fedrbn_ray.utils.files import expanded
 

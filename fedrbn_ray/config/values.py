@@ -111,3 +111,12 @@ def limit(count: int | str, available: int) -> int:
 def nearest(share: float, count: int) -> int:
     """Halves round up, on the decimal that was typed: 0.35 of 10 is 4."""
     return math.floor(Fraction(str(share)) * count + Fraction(1, 2))
+
+
+def _several(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.split(",")
+    return value if isinstance(value, list | tuple) else [value]
+
+
+SEVERAL = BeforeValidator(_several)

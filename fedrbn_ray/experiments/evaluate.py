@@ -16,8 +16,8 @@ from fedrbn_ray.backends.sizing import Needs
 from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.config.catalogue import ATTACK_PACKAGES
 from fedrbn_ray.config.evaluation import Evaluation
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import Layer, validate
-from fedrbn_ray.config.schema import Launch
 from fedrbn_ray.config.values import limit
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import users_per_test_set

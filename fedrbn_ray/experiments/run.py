@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedrbn_ray.config.catalogue import ATTACK_PACKAGES
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import ARGUMENTS
 from fedrbn_ray.config.request import Request
-from fedrbn_ray.config.schema import CHOOSE_DOMAINS, Launch
+from fedrbn_ray.config.schema import CHOOSE_DOMAINS
 from fedrbn_ray.config.spaces import Space
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.experiments.search import Search, check_search

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import fmean
 from typing import Literal
 
-from fedrbn_ray.config.schema import EXAMPLES
+from fedrbn_ray.config.launch import EXAMPLES
 from fedrbn_ray.datasets.users import User, stand_ins
 from fedrbn_ray.federated.algorithm import run_round
 from fedrbn_ray.federated.initial_weights import InitialWeights

@@ -7,8 +7,9 @@ from importlib.metadata import version
 import yaml
 from support import ROOT
 
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import flag
-from fedrbn_ray.config.schema import Launch, Settings
+from fedrbn_ray.config.schema import Settings
 
 JOB = yaml.safe_load((ROOT / "deploy/rayjob.yaml").read_text())["spec"]
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()

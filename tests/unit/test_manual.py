@@ -18,9 +18,9 @@ from support import ROOT
 from fedrbn_ray.__main__ import _COMMANDS
 from fedrbn_ray.cli.flags import Parser, given_settings
 from fedrbn_ray.config.evaluation import Evaluation
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import FLAGS, Layer, validate
 from fedrbn_ray.config.request import Request
-from fedrbn_ray.config.schema import Launch
 from fedrbn_ray.config.spaces import builtin_spaces, load_space
 from fedrbn_ray.utils.errors import InputError
 from tools import reference

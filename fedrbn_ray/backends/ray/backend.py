@@ -30,7 +30,8 @@ from fedrbn_ray.backends.sizing import (
     size_trials,
 )
 from fedrbn_ray.backends.trial import RunContext
-from fedrbn_ray.config.schema import Launch, Settings
+from fedrbn_ray.config.launch import Launch
+from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.messages import Clients
 from fedrbn_ray.models.footprint import Footprint

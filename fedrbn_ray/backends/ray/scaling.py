@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from fedrbn_ray.backends.ray.nodes import live_nodes
 from fedrbn_ray.backends.ray.quota import Quota, placeholder
 from fedrbn_ray.backends.sizing import Needs, Node, Sizing, resized
-from fedrbn_ray.config.schema import Launch
+from fedrbn_ray.config.launch import Launch
 
 SECONDS_FOR_NODES = 600
 _MOST_ASKED_AT_ONCE = 1000

@@ -9,7 +9,7 @@ import pytest
 from fedrbn_ray import doctor as command
 from fedrbn_ray.backends import self_test
 from fedrbn_ray.backends.sizing import Node, room_for
-from fedrbn_ray.config.schema import Launch
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.experiments import doctor
 from fedrbn_ray.federated.spec import TrialSpec
 

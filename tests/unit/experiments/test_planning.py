@@ -4,8 +4,8 @@ import pytest
 from support import flat, load_dataset, make_trials, run_rounds
 
 from fedrbn_ray.backends.sizing import Needs, Node, Sizing, chunks, longest, resized, size_trials
+from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.request import resolve
-from fedrbn_ray.config.schema import Launch
 from fedrbn_ray.config.spaces import builtin_spaces, load_space
 from fedrbn_ray.datasets.loading import list_data
 from fedrbn_ray.datasets.users import make_users

@@ -1,0 +1,91 @@
+"""The flags that say where and how a command runs."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from fedrbn_ray.config.catalogue import ATTACKS
+from fedrbn_ray.config.presets import PRESETS
+from fedrbn_ray.config.schema import Schema, setting
+from fedrbn_ray.config.values import SEVERAL, Real, Whole, one_of
+
+EXAMPLES = 6
+
+
+def _runs(given: Any) -> Any:
+    runs = given.split(",") if isinstance(given, str) else given
+    if not (isinstance(runs, list | tuple) and all(isinstance(run, str) and run for run in runs)):
+        raise ValueError("must be the folders or s3:// URIs of runs, with commas between")
+    return runs
+
+
+class Launch(Schema):
+    """Where and how a command runs. None of it belongs to a trial, so none of it can be swept."""
+
+    preset: Annotated[str, one_of("preset", PRESETS)] = setting(
+        "run", "quick", f"the settings to start from: {', '.join(PRESETS)}"
+    )
+    out: str | None = setting(
+        "run",
+        None,
+        "folder or s3:// URI for the results (default: a new one in runs/)",
+        min_length=1,
+    )
+    reuse: Annotated[tuple[str, ...], BeforeValidator(_runs)] | None = setting(
+        "run",
+        None,
+        "runs, joined by commas, whose finished trials are not trained again (default: none)",
+    )
+    rerun: Annotated[tuple[str, ...], BeforeValidator(_runs)] | None = setting(
+        "run",
+        None,
+        "trials or methods, joined by commas, that --resume trains anew (default: none)",
+    )
+    evaluate: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], SEVERAL] | None = (
+        setting("run", None, "attacks, joined by commas, to run once training ends (default: none)")
+    )
+    example_images: Whole = setting(
+        "run",
+        EXAMPLES,
+        "test images of a trial that are stored, clean and attacked, for report.html",
+        ge=0,
+        le=EXAMPLES,
+    )
+    track: Annotated[str, one_of("tracker", ("none", "wandb", "mlflow", "wandb,mlflow"))] = setting(
+        "run", "none", "also log to wandb, mlflow or wandb,mlflow"
+    )
+    backend: Annotated[str, one_of("back end", ("ray", "local"))] = setting(
+        "resources", "ray", "ray, or local to run in this process, where a debugger works"
+    )
+    actors: Whole | None = setting(
+        "resources", None, "client actors per trial (default: fills the machine)", ge=1
+    )
+    max_actors: Whole | None = setting(
+        "resources", None, "the most client actors to use or ask for (default: no cap)", ge=1
+    )
+    cpus_per_actor: Real = setting(
+        "resources", 1.0, "CPUs that a client actor holds; may be a fraction", ge=0.01
+    )
+    gpus_per_actor: Real | None = setting(
+        "resources",
+        None,
+        "share of a GPU that a client actor holds (default: 0.25 or more where there is CUDA)",
+        ge=0,
+        le=1,
+    )
+    frozen_after: Real = setting(
+        "resources",
+        60.0,
+        "seconds without a heartbeat or CPU time, after which an actor is replaced",
+        ge=6,
+    )
+    address: str | None = setting(
+        "resources",
+        None,
+        "HOST:PORT of a Ray cluster to join, or auto (default: starts a local one)",
+        min_length=1,
+    )
+
+    @property
+    def trackers(self) -> list[str]:
+        return [] if self.track == "none" else self.track.split(",")
