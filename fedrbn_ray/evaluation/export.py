@@ -60,7 +60,7 @@ def _model_of(run: StoredRun, user: int, choice: Choice) -> tuple[str, StoredMod
         raise InputError(
             f"name one trial with --trial, or trial= in Python: {listed([trial, *others])}"
         )
-    if user not in range(users := run.trials[trial]["users"] + run.trials[trial]["unseen_users"]):
+    if user not in range(users := run.user_count(trial)):
         raise InputError(f"--user is {user}, but the users are 0 to {users - 1}")
     return trial, load_model(run, trial, choice, threat_model="pixel")
 

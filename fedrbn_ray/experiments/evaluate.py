@@ -99,7 +99,7 @@ def _jobs(run: StoredRun, trial: str, asked: Evaluation, source: Source) -> list
     target = Target(trial, settings.rounds, test_bn, threat_model, code)
     most = max(int(row["test_images"]) for row in run.rows(USERS, trial))
     samples = asked.test_samples if limit(asked.test_samples, most) < most else "all"
-    attacks, users = asked.attacks(settings, source.text), entry["users"] + entry["unseen_users"]
+    attacks, users = asked.attacks(settings, source.text), run.user_count(trial)
     if "transfer" in asked.attack:
         source.check()
         if source.is_target():

@@ -94,6 +94,10 @@ class StoredRun:
         needed = ("test_bn", "epsilon", "ra", "sa", "worst_ra", "worst_of", "warnings", "code")
         return self._table(EVALUATIONS, self.read(EVALUATIONS), "trial", *needed)
 
+    def user_count(self, trial: str) -> int:
+        """With the unseen ones."""
+        return int(self.trials[trial]["users"] + self.trials[trial]["unseen_users"])
+
     def has_alpha(self, trial: str) -> bool:
         return ALPHA in self.store.names(self.trials[trial]["folder"])
 
