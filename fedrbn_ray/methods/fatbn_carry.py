@@ -15,8 +15,9 @@ _ZEROS = 3**_DIGITS // 2  # The byte whose digits are all 1, which stands for 0.
 
 class FATBNCarry(FATBN):
     def st_loss(self, step: Step) -> None:
+        """Runs the backward pass itself, and so returns no loss."""
         half = (len(step.y) + 1) // 2  # A random half, since batches are shuffled.
-        signs = step.x.new_zeros(step.x.shape)
+        signs = step.x.new_zeros(step.x.shape)  # δ/ε, on the images before their augmentation.
         if "signs" in step.kept:
             kept = _unpack(step.kept["signs"][step.indices[:half]])
             signs.flatten(1)[:half] = kept[:, : step.x[0].numel()]
@@ -25,14 +26,16 @@ class FATBNCarry(FATBN):
             shown[:half].clamp_(0, 1)
         mixed = self._loss(step, shown, half)
         step.log(mixed=mixed)
-        mixed.backward()
+        mixed.backward()  # Autograd also moves the gradient back through the augmentation.
         assert signs.grad is not None
-        packed = _pack(signs.grad.sign_().add_(signs.detach()).clamp_(-1, 1).flatten(1))
+        moved = (signs.detach() + signs.grad.sign_()).clamp_(-1, 1)
+        packed = _pack(moved.flatten(1))
         if "signs" not in step.kept:
             step.kept["signs"] = packed.new_full((step.user.images, packed.shape[1]), _ZEROS)
         step.kept["signs"][step.indices] = packed
 
     def _loss(self, step: Step, shown: Tensor, half: int) -> Tensor:
+        """Both halves share one BN batch. The variants in docs/results treat them apart."""
         return cross_entropy(step.f(shown), step.y)
 
 

@@ -172,9 +172,9 @@ def _p(p: float) -> Number:
 
 def _notes(lines: Sequence[_Line], asked: bool) -> Iterator[str]:
     tests = sum(line.difference.varies for line in lines)
-    yield "The first row less the second, in points of test accuracy, paired by seed and image."
+    yield "'row' minus 'against', in points of test accuracy, paired by seed and image."
     if not asked:
-        yield "The first has the best validation score among rows with its users and attack."
+        yield "'row' has the best validation score among those with its users and attack."
     if tests:
         yield f"Each interval and p holds by itself. Holm p corrects for all {tests} in this table."
     if any(len(line.pair[0]) > 1 for line in lines):

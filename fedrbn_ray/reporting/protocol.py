@@ -28,13 +28,16 @@ _OPTIMIZERS = {
 _WORDS = {
     "lambda": "λ =",
     "prox_mu": "μ =",
-    "weights": "similarity weights",
-    "test_bn": "test-time BN statistics",
-    "warmup_rounds": "warm-up rounds",
     "clip_norm": "a calibration gradient clipped at",
     "max_train": "limit on a domain's training images,",
     "max_test": "limit on a domain's test images,",
 }
+_AFTER_THE_VALUE = {
+    "weights": "weights on the AT users' statistics",
+    "test_bn": "BN statistics in the test",
+    "warmup_rounds": "warm-up rounds",
+}
+_TEST_BNS = {"adv": "adversarial", "adv-uniform": "uniformly mixed adversarial"}
 _TEST_SETS = {
     "share": "their share of their domain's test images",
     "domain": "all of their domain's test images",
@@ -82,13 +85,19 @@ class _Values:
         return _either(texts) if texts else ""
 
 
-def protocol_text(configs: Sequence[Configuration], spreads: bool = True) -> str:
+def _phrase(setting: str, value: _Values) -> str:
+    if setting in _AFTER_THE_VALUE:
+        return f"{value(setting, _TEST_BNS)} {_AFTER_THE_VALUE[setting]}"
+    return f"{_words(setting)} {value(setting)}"
+
+
+def protocol_text(configs: Sequence[Configuration], spreads: bool, users: bool = True) -> str:
     value, seeds = _Values(configs), _span(len(c.finished) for c in configs if c.finished)
     meaning = "; ± is their standard deviation" if spreads else ""
+    who = f"; {_either(map(at_text, configs))}" if users else ""
     return (
-        f"Network '{value('model')}', {_count([value('rounds')], 'round')}; "
-        f"{_either(map(at_text, configs))}. {_tested_round(configs)} "
-        + ("One seed." if seeds == "1" else f"{seeds} seeds{meaning}.")
+        f"Network '{value('model')}', {_count([value('rounds')], 'round')}{who}. "
+        f"{_tested_round(configs)} " + ("One seed." if seeds == "1" else f"{seeds} seeds{meaning}.")
     )
 
 
@@ -112,7 +121,7 @@ def setup_text(configs: Sequence[Configuration]) -> str:
     for same in grouped(configs, method_text):
         own = _Values(same)
         names = (n for n in same[0].settings if n in Settings.names("method") or n.startswith(OWN))
-        if texts := [f"{_words(n)} {own(n)}" for n in names if n != "method" and own(n)]:
+        if texts := [_phrase(n, own) for n in names if n != "method" and own(n)]:
             sentences.append(f"{method_text(same[0])} has {'; '.join(texts)}.")
         value.told |= own.told
     others = [
@@ -179,9 +188,10 @@ def _training(configs: Sequence[Configuration], value: _Values) -> Iterator[str]
     )
     if not any(config.at_users for config in configs):
         return
-    loss, size = value("at_loss", _AT_LOSSES), value("attack_step_size", {"auto": "1.25ε/steps"})
+    loss, steps = value("at_loss", _AT_LOSSES), value("attack_steps")
+    size = value("attack_step_size", {"auto": f"1.25ε/{steps if steps.isdigit() else 'steps'}"})
     yield (
-        f"Unless their method has its own way, AT users attack by {value('attack_steps')}-step L∞ "
+        f"Unless their method has its own way, AT users attack by {steps}-step L∞ "
         f"PGD at ε={value('epsilon')}, with steps of {size} and "
         f"{value('attack_start', {'random': 'a', 'none': 'no'})} random start"
         + (f", and minimise {loss}." if loss else ".")

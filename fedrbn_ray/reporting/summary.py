@@ -64,9 +64,10 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
         rows.append(row)
 
     spread = " (± is the standard deviation over seeds)" if several_seeds else ""
-    notes = [f"RA, SA: test accuracy in percent, attacked and clean{spread}. MACs: per round."]
+    notes = [f"RA, SA: test accuracy in percent, attacked and clean{spread}."]
     if len(attacks) == 1:
         notes[0] += f" The attack is {min(attacks)}."
+    notes.append("MACs: per round. Paper MACs: as FedRBN's paper counts them.")
     if unseen:
         notes.append("Unseen users never trained, and are in no other column.")
     if validated:
@@ -81,7 +82,8 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
         notes.append("Rows whose settings must give the same result were trained once.")
     title = "RA, SA and MACs" + (f" with {min(at_users)}" if len(at_users) == 1 else "")
     body = [list(row.values()) for row in rows]
-    protocol = f"On {study_text(*configs)}. {protocol_text(configs)}"
+    how = protocol_text(configs, spreads=False, users=len(at_users) > 1)
+    protocol = f"On {study_text(*configs)}. {how}"
     return Table(title, [*rows[0]], body, notes=notes + threat_notes(configs), protocol=protocol)
 
 
