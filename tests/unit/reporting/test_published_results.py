@@ -1,9 +1,13 @@
 """docs/results.md against the per-seed files that its tables come from."""
 
 import re
+import runpy
 
 import pandas as pd
+import pytest
 from support import ROOT
+
+from fedrbn_ray.reporting.uncertainty import Sample
 
 PAGE = (ROOT / "docs/results.md").read_text(encoding="utf-8")
 SPREAD = r"\d+\.\d ± \d+\.\d"
@@ -32,3 +36,13 @@ def test_every_ra_and_sa_in_a_table_is_in_a_file_that_its_section_links():
         assert set(shown) <= measured, section.partition("\n")[0]
         checked += 2 * len(shown)
     assert 0 < checked == len(re.findall(rf"\| {SPREAD}", PAGE))
+
+
+def test_the_share_of_the_gap_has_fiellers_interval():
+    gap_closed = runpy.run_path(str(ROOT / "docs/results/carry_table.py"))["gap_closed"]
+    # The gap is 10 on every seed, so the interval is Student's: 90 ± 4.303 · 10 / √3.
+    scores = [40, 41, 42], [48, 50, 52], [50, 51, 52]
+    found = gap_closed(*([*map(Sample, side)] for side in scores))
+    assert [*found.values()] == pytest.approx([90, 66, 114])
+    unclear = gap_closed(*([*map(Sample, side)] for side in (*scores[:2], [50, 31, 52])))
+    assert unclear["gap_closed_from"] is None
