@@ -1,4 +1,4 @@
-"""The time of an ST user's training under `fatbn-carry`, against standard training."""
+"""The time of an ST user's training with kept perturbations, against standard training."""
 
 import argparse
 from statistics import median
@@ -14,20 +14,21 @@ from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
 
 _JOBS = [
-    ("small", 28, "none", 640),
-    ("small", 32, "crop-flip", 640),
-    ("digit-net", 28, "none", 96),
-    ("cifar-resnet18", 32, "crop-flip", 32),
+    ("fatbn-carry", "small", 28, "none", 640),
+    ("fatbn-carry", "small", 32, "crop-flip", 640),
+    ("fatbn-carry-view", "small", 32, "crop-flip", 640),
+    ("fatbn-carry", "digit-net", 28, "none", 96),
+    ("fatbn-carry-view", "cifar-resnet18", 32, "crop-flip", 32),
 ]
 
 
-def ratios(model: str, side: int, augment: str, images: int, turns: int) -> list[float]:
+def ratios(name: str, model: str, side: int, augment: str, images: int, turns: int) -> list[float]:
     """Of the time in local epochs, round by round in turns."""
     dataset = load_images(list_data("builtin"), side)
     flags = {"model": model, "image_size": side, "augment": augment, "max_train": images}
     flags |= {"at_ratio": 0, "users_per_domain": 1, "unseen_domains": 4, "lr": 0.01}
     sides = []
-    for method in ("fatbn", "fatbn-carry"):
+    for method in ("fatbn", name):
         (settings,) = resolve(flags | {"method": method})[1]
         spec, users = TrialSpec.of(settings, 10), make_users(dataset.domains, settings)
         sides.append(Federation(spec, users, Client(dataset)))
@@ -47,7 +48,8 @@ def main() -> None:
     keep_freed_memory()
     for job in _JOBS:
         found = ratios(*job, turns)
-        print(f"{job[0]}, {job[2]}: {median(found):.2f} ({min(found):.2f} to {max(found):.2f})")
+        spread = f"{min(found):.2f} to {max(found):.2f}"
+        print(f"{job[0]}, {job[1]}, {job[3]}: {median(found):.2f} ({spread})")
 
 
 if __name__ == "__main__":

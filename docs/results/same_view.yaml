@@ -1,4 +1,4 @@
 # Judged on validation data alone, with seed 0.
 grids:
-  - method: [fatbn-carry, "docs/results/same_view.py:SameView"]
+  - {method: fatbn-carry-view}
   - {method: fatbn, at_ratio: 1}

@@ -3,7 +3,6 @@ seed: 10
 rounds: 40
 method: fatbn-carry
 grids:
-  - {rounds: 200, eval_every: 10}
   - {epsilon: 16/255}
   - {epsilon: 16/255, method: fatbn, at_ratio: 1}
   # A user trains every fifth round on average, and so 40 times.

@@ -3,15 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedrbn_ray.datasets.users import Rows
 from fedrbn_ray.federated.algorithm import local_update
-from fedrbn_ray.federated.augmentation import AUGMENTATIONS, Augmentation
+from fedrbn_ray.federated.augmentation import AUGMENTATIONS
 from fedrbn_ray.federated.batches import Batches, batch_sizes
 from fedrbn_ray.federated.cost import waived_by_the_paper, work_of
 from fedrbn_ray.federated.messages import Broadcast, TrainTask
@@ -44,22 +45,31 @@ def local_epochs(
     if is_reference(settings.method):
         f.form_gradients()  # It may differentiate by the weights in any way.
         received = {name: t.clone() for name, t in received.items()}  # The next user starts there.
-    sizes, rng = (
-        batch_sizes(images, settings.batch_size),
-        stream(settings.seed, "augment", user.id, round_),
-    )
+    rng = stream(settings.seed, "augment", user.id, round_)
+    augmentation = AUGMENTATIONS.get(settings.augment)
 
-    def epoch(indices: Rows, augmentation: Augmentation | None = None) -> Iterator[Step]:
-        split, start = iter(to_device(indices, f.device).split(sizes)), 0
-        draws = augmentation.draw(rng, images) if augmentation else np.empty(0)
+    def steps_over(indices: Rows, draws: NDArray[Any] | None = None) -> Iterator[Step]:
+        on_device, start = to_device(indices, f.device), 0
 
         def augment(place: slice, tensor: Tensor) -> Tensor:
-            return augmentation.apply(tensor, draws[place]) if augmentation else tensor
+            if augmentation is None or draws is None:
+                return tensor
+            return augmentation.apply(tensor, draws[place])
 
         for pixels, y in batches(user.train[indices], settings.batch_size, augment):
-            alike = partial(augment, slice(start, start := start + len(y)))
-            x = spec.inputs(pixels, f)
-            yield Step(**vars(user_round), x=x, y=y, indices=next(split), augment=alike)
+            place = slice(start, start := start + len(y))
+            yield Step(
+                **vars(user_round),
+                x=spec.inputs(pixels, f),
+                y=y,
+                indices=on_device[place],
+                augment=partial(augment, place),
+                _draws=None if draws is None else draws[place],
+                _redrawn=partial(one_step, indices[place]),
+            )
+
+    def one_step(indices: Rows, draws: NDArray[Any]) -> Step:
+        return next(steps_over(indices, draws))
 
     user_round = UserRound(
         f=f,
@@ -68,11 +78,11 @@ def local_epochs(
         class_counts=batches.class_counts(user.train),
         calibrate=task.calibrate,
         lr=learning_rate(settings, round_),
-        steps=len(sizes) * settings.local_epochs,
+        steps=len(batch_sizes(images, settings.batch_size)) * settings.local_epochs,
         received=received,
         extras=f.place(sent.extras | task.extras),
         kept=kept,
-        batches=partial(epoch, np.arange(images)),
+        batches=partial(steps_over, np.arange(images)),
         _pgd=spec.training_attack(f.device, user, round_),
     )
     sums, counts = defaultdict(list), Counter[str]()
@@ -80,7 +90,8 @@ def local_epochs(
     def steps() -> Iterator[Step]:
         for _ in range(settings.local_epochs):
             indices = order.permutation(images) if spec.shuffle else np.arange(images)
-            for step in epoch(indices, AUGMENTATIONS.get(settings.augment)):
+            draws = augmentation.draw(rng, images) if augmentation else None
+            for step in steps_over(indices, draws):
                 before, size = f.passes.copy(), len(step.y)
                 yield step
                 f.passes["waived"] += waived_by_the_paper(f.passes - before, size)

@@ -16,23 +16,30 @@ _ZEROS = 3**_DIGITS // 2  # The byte whose digits are all 1, which stands for 0.
 class FATBNCarry(FATBN):
     def st_loss(self, step: Step) -> None:
         """Runs the backward pass itself, and so returns no loss."""
-        half = (len(step.y) + 1) // 2  # A random half, since batches are shuffled.
-        signs = step.x.new_zeros(step.x.shape)  # δ/ε, on the images before their augmentation.
+        half, signs = self._half(step), step.x.new_zeros(step.x.shape)  # δ/ε
         if "signs" in step.kept:
             kept = _unpack(step.kept["signs"][step.indices[:half]])
             signs.flatten(1)[:half] = kept[:, : step.x[0].numel()]
-        shown = step.x.add(step.augment(signs.requires_grad_()), alpha=self.settings.epsilon)
+        shown = step.x.add(self._in_view(step, signs.requires_grad_()), alpha=self.settings.epsilon)
         with torch.no_grad():  # The gradient is that at the clipped image.
             shown[:half].clamp_(0, 1)
         mixed = self._loss(step, shown, half)
         step.log(mixed=mixed)
-        mixed.backward()  # Autograd also moves the gradient back through the augmentation.
+        mixed.backward()
         assert signs.grad is not None
         moved = (signs.detach() + signs.grad.sign_()).clamp_(-1, 1)
         packed = _pack(moved.flatten(1))
         if "signs" not in step.kept:
             step.kept["signs"] = packed.new_full((step.user.images, packed.shape[1]), _ZEROS)
         step.kept["signs"][step.indices] = packed
+
+    def _half(self, step: Step) -> int:
+        """So many images come perturbed. They are a random half, since batches are shuffled."""
+        return (len(step.y) + 1) // 2
+
+    def _in_view(self, step: Step, signs: Tensor) -> Tensor:
+        """δ is kept on the whole image, and autograd moves the gradient back to it."""
+        return step.augment(signs)
 
     def _loss(self, step: Step, shown: Tensor, half: int) -> Tensor:
         """Both halves share one BN batch. The variants in docs/results treat them apart."""

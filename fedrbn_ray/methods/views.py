@@ -1,15 +1,19 @@
 """What a method's hooks are shown: of a user's round, of a mini-batch, and of the server."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.models.arrays import Arrays, Tensors, to_tensors
 from fedrbn_ray.models.network import Network
+from fedrbn_ray.models.transfers import to_device
 from fedrbn_ray.utils.errors import InputError
 
 ByUser = Mapping[int, Tensors]
@@ -89,6 +93,28 @@ class Step(UserRound):
     through it.
     """
     _losses: Tensors = field(default_factory=dict)
+    _draws: NDArray[Any] | None = None
+    _redrawn: Callable[[NDArray[Any]], "Step"] | None = None
+
+    @cached_property
+    def views(self) -> Tensor:
+        """A row of float64 for each image, which says how it was cropped, flipped and turned.
+        Without augmentation the rows are empty.
+        """
+        draws = np.empty((len(self.y), 0)) if self._draws is None else self._draws
+        return to_device(draws.astype(np.float64), self.x.device)
+
+    def with_views(self, views: Tensor) -> "Step":
+        """Returns this step with its images in other views, which are rows of any step's `views`.
+        Its `x`, `augment` and `views` follow them. On a GPU, it waits for the device.
+        """
+        if views.shape != self.views.shape:
+            shapes = f"{tuple(self.views.shape)}, as step.views has, and not {tuple(views.shape)}"
+            raise InputError(f"with_views needs the shape {shapes}")
+        if self._draws is None or self._redrawn is None:
+            return self
+        redrawn = self._redrawn(views.numpy(force=True).astype(self._draws.dtype))
+        return replace(redrawn, _losses=self._losses)
 
     def log(self, **losses: Tensor) -> None:
         """Records losses, each a mean over the batch. Each becomes the column `<name>_loss` of

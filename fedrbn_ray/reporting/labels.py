@@ -23,6 +23,7 @@ _METHODS = {
     "calfat": "CalFAT",
     "fatbn-fgsm": "FATBN+FGSM",
     "fatbn-carry": "FATBN+carry",
+    "fatbn-carry-view": "FATBN+carry+view",
     "fedrbn-own": "FedRBN-own",
 }
 ROLES = ("AT", "ST", "unseen")

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from fedrbn_ray import api
 from fedrbn_ray.methods.fatbn_carry import FATBNCarry, _pack, _unpack
+from fedrbn_ray.utils.errors import InputError
 
 EPSILON = 8 / 255
 
@@ -54,6 +55,67 @@ def test_a_perturbation_follows_its_image_and_the_gradient(monkeypatch, augment)
     assert (len(seen), perturbed) == (18, 15)  # All but the first epoch.
 
 
+@pytest.mark.parametrize("augment", ["crop-flip", "flip-rotate"])
+def test_a_perturbed_image_comes_in_the_view_that_its_gradient_was_taken_in(monkeypatch, augment):
+    seen, (dataset, users) = spied(monkeypatch), toy_data(sizes=(8, 11), at=(0,))
+    flags = {"method": "fatbn-carry-view", "augment": augment, "local_epochs": 2, "fast": False}
+    run_rounds(toy_federation((dataset, users), **flags), 3)
+    images, last, repeated, renewed = torch.tensor(dataset.images[users[1].train]), {}, 0, []
+    for step, shown, gradient in seen:
+        assert step.augment(images[step.indices]).equal(step.x)
+        for place, index in enumerate(step.indices.tolist()):
+            x, delta = step.x[place], 0
+            if index in last and 2 * place < len(shown):
+                before, delta = last[index]
+                assert x.equal(before)
+                repeated += 1
+            elif index in last:
+                renewed.append(not x.equal(last[index][0]))
+            assert torch.allclose(shown[place], (x + delta).clamp(0, 1))
+            last[index] = x, (delta + EPSILON * gradient[place].sign()).clamp(-EPSILON, EPSILON)
+    assert (repeated, len(renewed)) == (30, 25) and np.mean(renewed) > 0.7
+
+
+def test_until_an_image_has_a_view_it_takes_the_usual_one():
+    servers = (
+        toy_federation(method=method, augment="crop-flip", fast=False)
+        for method in ("fatbn", "fatbn-carry-view")
+    )
+    fatbn, ours = (run_rounds(server, 1).shared for server in servers)
+    assert all(np.allclose(fatbn[name], ours[name]) for name in fatbn)
+
+
+def test_without_augmentation_there_is_no_view_to_keep():
+    plain, ours = (
+        run_rounds(toy_federation(method=m), 3) for m in ("fatbn-carry", "fatbn-carry-view")
+    )
+    assert same(flat(plain), flat(ours)) and [*ours.kept[1]] == ["signs"]
+
+
+@pytest.mark.parametrize("augment", ["none", "crop-flip", "flip-rotate"])
+def test_a_step_can_be_shown_in_other_views(monkeypatch, augment):
+    steps, (dataset, users) = [], toy_data(sizes=(8, 9), at=(0,))  # A lone image joins a batch.
+
+    def spy(self, step):
+        other = step.with_views(step.views.roll(1, 0))
+        other.log(other=cross_entropy(step.f(other.x), other.y))
+        steps.append((step, other))
+        return cross_entropy(step.f(step.x), step.y)
+
+    monkeypatch.setattr(FATBNCarry, "st_loss", spy)
+    server = toy_federation((dataset, users), method="fatbn-carry", augment=augment)
+    assert "other" in server.run_round(server.initial_state())[1].losses
+    assert [len(step.y) for step, _ in steps] == [4, 5]
+    for step, other in steps:
+        images = torch.tensor(dataset.images[users[1].train])[step.indices]
+        assert other.x.equal(step.augment(images.roll(-1, 0)).roll(1, 0))
+        assert other.x.equal(other.augment(images)) and other.x.equal(step.x) == (augment == "none")
+        assert other.y.equal(step.y) and other.indices.equal(step.indices)
+        assert other.with_views(step.views).x.equal(step.x)
+        with pytest.raises(InputError, match=r"with_views needs the shape \([45], \d\)"):
+            step.with_views(step.views[1:])
+
+
 @pytest.mark.usefixtures("every_fast_path")
 def test_the_fast_paths_give_the_same_perturbations():
     fast, plain = (
@@ -62,15 +124,17 @@ def test_the_fast_paths_give_the_same_perturbations():
     assert [*fast.kept[1]] == ["signs"] and same(fast.kept[1], plain.kept[1]) and not fast.kept[0]
 
 
-def test_it_costs_an_st_user_three_passes_and_a_fifth_of_their_images(digits, tmp_path):
+@pytest.mark.parametrize(("method", "view"), [("fatbn-carry", 0), ("fatbn-carry-view", 24)])
+def test_an_st_user_pays_three_passes_and_a_fifth_of_their_images(digits, tmp_path, method, view):
     flags = {"rounds": 3, "attack_steps": 1, "image_size": 10, "backend": "local", "data": digits}
-    ours, fatbn = (api.train(method=m, out=tmp_path / m, **flags) for m in ("fatbn-carry", "fatbn"))
+    flags |= {"augment": "crop-flip"}
+    ours, fatbn = (api.train(method=m, out=tmp_path / m, **flags) for m in (method, "fatbn"))
     assert ours.results["macs"].equals(fatbn.results["macs"])
-    expected = ours.users["train_images"] * 3 * 10 * 10 / 5 * (ours.users["role"] == "ST")
+    expected = ours.users["train_images"] * (3 * 10 * 10 / 5 + view) * (ours.users["role"] == "ST")
     assert ours.users["kept_bytes"].tolist() == expected.tolist()
-    api.train(method="fatbn-carry", out=tmp_path / "parts", **flags | {"rounds": 2})
-    api.train(method="fatbn-carry", out=tmp_path / "parts", resume=True, **flags)
-    whole, parts = (tmp_path / name / "last.safetensors" for name in ("fatbn-carry", "parts"))
+    api.train(method=method, out=tmp_path / "parts", **flags | {"rounds": 2})
+    api.train(method=method, out=tmp_path / "parts", resume=True, **flags)
+    whole, parts = (tmp_path / name / "last.safetensors" for name in (method, "parts"))
     assert whole.read_bytes() == parts.read_bytes()
 
 
