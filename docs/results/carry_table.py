@@ -1,4 +1,4 @@
-"""Prints carry.csv from runs of carry.yaml: python docs/results/carry_table.py RUN ..."""
+"""Prints carry.csv from runs of carry*.yaml: python docs/results/carry_table.py RUN ..."""
 
 import sys
 
@@ -9,7 +9,6 @@ from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.reporting.samples import samples
 from fedrbn_ray.reporting.uncertainty import difference, weighted
 
-ROWS = {("fatbn", 0.2): "fatbn", ("fatbn-carry", 0.2): "carry", ("fatbn", 1): "all_at"}
 SHARES = np.arange(-100, 301) / 100
 
 
@@ -35,15 +34,22 @@ def gap_closed(fatbn, carry, all_at):
 
 
 def table(run):
-    configs = {ROWS[c.values(("method", "at_ratio"))]: c for c in gather([run]).configs}
+    configs = {c.values(("method", "at_ratio")): c for c in gather([run]).configs}
+    fatbn, all_at = configs.pop(("fatbn", 0.2)), configs.pop(("fatbn", 1))
+    for (method, _), carry in sorted(configs.items()):
+        yield from rows_of(method, {"fatbn": fatbn, "carry": carry, "all_at": all_at})
+
+
+def rows_of(method, configs):
     seeds = sorted(configs["carry"].by_seed)
     scored = {
         name: [samples(config.by_seed[seed], config.attack) for seed in seeds]
         for name, config in configs.items()
     }
     for measure in scored["carry"][0]:
-        sides = {name: [seed[measure] for seed in scored[name]] for name in ROWS.values()}
-        row = {"data": configs["carry"].settings["data"], "measure": measure, "seeds": len(seeds)}
+        sides = {name: [seed[measure] for seed in scored[name]] for name in configs}
+        row = {"data": configs["carry"].settings["data"], "method": method}
+        row |= {"measure": measure, "seeds": len(seeds)}
         for name, side in sides.items():
             scores = pd.Series([seed.score for seed in side])
             row |= {name: scores.mean(), f"{name}_std": scores.std()}
