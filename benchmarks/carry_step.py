@@ -17,6 +17,7 @@ _JOBS = [
     ("fatbn-carry", "small", 28, "none", 640),
     ("fatbn-carry", "small", 32, "crop-flip", 640),
     ("fatbn-carry-view", "small", 32, "crop-flip", 640),
+    ("fatbn-carry-view", "small", 32, "flip-rotate", 640),
     ("fatbn-carry", "digit-net", 28, "none", 96),
     ("fatbn-carry-view", "cifar-resnet18", 32, "crop-flip", 32),
 ]

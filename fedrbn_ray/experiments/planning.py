@@ -143,6 +143,8 @@ def _notes(settings: Settings) -> Iterator[str]:
         yield "the unseen users take their classes' images with them, so training may lack some"
     if settings.lr_schedule == "step" and counts(settings.lr_milestones)[0] >= settings.rounds:
         yield "the run ends before its first milestone, so the learning rate never falls"
+    if settings.method == "fatbn-carry" and settings.augment != "none":
+        yield "augmentation weakens fatbn-carry, and fatbn-carry-view is made for it"
 
 
 def _with_each_domain(settings: Settings, domains: Sequence[Domain]) -> list[Settings]:

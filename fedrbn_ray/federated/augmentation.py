@@ -13,6 +13,8 @@ from fedrbn_ray.models.transfers import to_device
 
 _MOST_DEGREES = 30
 _PADDING = 4
+_CROP_CHOICES = (2 * _PADDING + 1, 2 * _PADDING + 1, 2)  # Top, left and mirror.
+_TURN_RANGE = (0, -_MOST_DEGREES), (1, _MOST_DEGREES)  # A coin and an angle.
 
 
 class Augmentation(NamedTuple):
@@ -20,16 +22,21 @@ class Augmentation(NamedTuple):
 
     draw: Callable[[np.random.Generator, int], NDArray[Any]]  # A row for each image.
     apply: Callable[[Tensor, NDArray[Any]], Tensor]
+    allows: Callable[[NDArray[Any]], bool]  # Whether it could have drawn these rows.
 
 
 def _crops(rng: np.random.Generator, count: int) -> NDArray[Any]:
-    return rng.integers([2 * _PADDING + 1] * 2 + [2], size=(count, 3))
+    return rng.integers(_CROP_CHOICES, size=(count, 3))
+
+
+def _are_crops(rows: NDArray[Any]) -> bool:
+    return bool(((rows >= 0) & (rows < _CROP_CHOICES) & (rows == rows.round())).all())
 
 
 def _crop_and_flip(images: Tensor, draws: NDArray[Any]) -> Tensor:
     """As is usual on CIFAR: a crop from the image padded with black, mirrored half of the time."""
     _, channels, height, width = images.shape
-    top, left, flipped = to_device(draws.T[..., None], images.device)
+    top, left, flipped = to_device(draws.T[..., None].astype(np.int64), images.device)
     down, across = (torch.arange(side, device=images.device) for side in (height, width))
     rows, columns = top + down, left + across.where(flipped == 0, across.flip(0))
     places = (rows[:, :, None] * (width + 2 * _PADDING) + columns[:, None, :]).flatten(1)
@@ -38,7 +45,11 @@ def _crop_and_flip(images: Tensor, draws: NDArray[Any]) -> Tensor:
 
 
 def _turns(rng: np.random.Generator, count: int) -> NDArray[Any]:
-    return rng.uniform([0, -_MOST_DEGREES], [1, _MOST_DEGREES], size=(count, 2))
+    return rng.uniform(*_TURN_RANGE, size=(count, 2))
+
+
+def _are_turns(rows: NDArray[Any]) -> bool:
+    return np.array_equal(rows, rows.clip(*_TURN_RANGE))
 
 
 def _flip_and_rotate(images: Tensor, draws: NDArray[Any]) -> Tensor:
@@ -53,6 +64,6 @@ def _flip_and_rotate(images: Tensor, draws: NDArray[Any]) -> Tensor:
 
 
 AUGMENTATIONS = {
-    "crop-flip": Augmentation(_crops, _crop_and_flip),
-    "flip-rotate": Augmentation(_turns, _flip_and_rotate),
+    "crop-flip": Augmentation(_crops, _crop_and_flip, _are_crops),
+    "flip-rotate": Augmentation(_turns, _flip_and_rotate, _are_turns),
 }

@@ -17,10 +17,11 @@ from fedrbn_ray.federated.batches import Batches, batch_sizes
 from fedrbn_ray.federated.cost import waived_by_the_paper, work_of
 from fedrbn_ray.federated.messages import Broadcast, TrainTask
 from fedrbn_ray.federated.optimizer import descent, learning_rate
-from fedrbn_ray.methods.views import Step, UserRound
+from fedrbn_ray.methods.views import Augmented, Step, UserRound, edits
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.transfers import to_device
+from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.process_state import seed_globals
 from fedrbn_ray.utils.randomness import stream
@@ -58,18 +59,21 @@ def local_epochs(
 
         for pixels, y in batches(user.train[indices], settings.batch_size, augment):
             place = slice(start, start := start + len(y))
+            x, again = spec.inputs(pixels, f), partial(in_views, indices[place])
             yield Step(
                 **vars(user_round),
-                x=spec.inputs(pixels, f),
+                x=x,
                 y=y,
                 indices=on_device[place],
                 augment=partial(augment, place),
-                _draws=None if draws is None else draws[place],
-                _redrawn=partial(one_step, indices[place]),
+                _augmented=None if draws is None else Augmented(x, edits(x), draws[place], again),
             )
 
-    def one_step(indices: Rows, draws: NDArray[Any]) -> Step:
-        return next(steps_over(indices, draws))
+    def in_views(indices: Rows, views: NDArray[Any]) -> Step:
+        assert augmentation
+        if not augmentation.allows(views):
+            raise InputError(f"with_views got a row that is no view under {settings.augment}")
+        return next(steps_over(indices, views))
 
     user_round = UserRound(
         f=f,

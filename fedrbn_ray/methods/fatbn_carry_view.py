@@ -16,9 +16,8 @@ class FATBNCarryView(FATBNCarry):
                 step.kept["views"] = step.views.new_full(shape, torch.nan)  # Not yet seen.
             views = step.kept["views"][step.indices]
             views[self._half(step) :] = torch.nan
-            views = step.views.where(views.isnan(), views)
-            step.kept["views"][step.indices] = views
             step = step.with_views(views)
+            step.kept["views"][step.indices] = step.views
         super().st_loss(step)
 
     def _in_view(self, step: Step, signs: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -93,28 +93,32 @@ class Step(UserRound):
     through it.
     """
     _losses: Tensors = field(default_factory=dict)
-    _draws: NDArray[Any] | None = None
-    _redrawn: Callable[[NDArray[Any]], "Step"] | None = None
+    _augmented: "Augmented | None" = None
 
     @cached_property
     def views(self) -> Tensor:
-        """A row of float64 for each image, which says how it was cropped, flipped and turned.
-        Without augmentation the rows are empty.
+        """A row of float64 for each image, which stands for how it was cropped, flipped and turned.
+        Keep and repeat rows, but do not make up your own. They are empty if `x` is not augmented.
         """
-        draws = np.empty((len(self.y), 0)) if self._draws is None else self._draws
+        draws = self._augmented.draws if self._augmented else np.empty((len(self.y), 0))
         return to_device(draws.astype(np.float64), self.x.device)
 
     def with_views(self, views: Tensor) -> "Step":
-        """Returns this step with its images in other views, which are rows of any step's `views`.
-        Its `x`, `augment` and `views` follow them. On a GPU, it waits for the device.
+        """Returns this step with other `views`, and with the `x` and `augment` that they give. A
+        row of NaN leaves that image as it is. It augments the stored images anew, so call it
+        before you change `x`. On a GPU, it waits for the device.
         """
-        if views.shape != self.views.shape:
-            shapes = f"{tuple(self.views.shape)}, as step.views has, and not {tuple(views.shape)}"
-            raise InputError(f"with_views needs the shape {shapes}")
-        if self._draws is None or self._redrawn is None:
+        ours, augmented = self.views, self._augmented
+        if not torch.is_tensor(views) or (views.shape, views.dtype) != (ours.shape, ours.dtype):
+            like = f"a float64 tensor of shape {tuple(ours.shape)}, like step.views"
+            why = "" if augmented else ". This step is not augmented, as none from batches() is"
+            raise InputError(f"with_views needs {like}{why}")
+        if not augmented:
             return self
-        redrawn = self._redrawn(views.numpy(force=True).astype(self._draws.dtype))
-        return replace(redrawn, _losses=self._losses)
+        if self.x is not augmented.x or edits(self.x) != augmented.edits:
+            raise InputError("with_views would undo your change to step.x, so call it first")
+        other = augmented.again(ours.where(views.isnan(), views).numpy(force=True))
+        return replace(self, x=other.x, augment=other.augment, _augmented=other._augmented)
 
     def log(self, **losses: Tensor) -> None:
         """Records losses, each a mean over the batch. Each becomes the column `<name>_loss` of
@@ -122,6 +126,20 @@ class Step(UserRound):
         """
         for name, loss in losses.items():
             self._losses[name] = torch.as_tensor(loss).detach().reshape(())
+
+
+class Augmented(NamedTuple):
+    """How a step's images were augmented, and how to do it in another way."""
+
+    x: Tensor
+    edits: int
+    draws: NDArray[Any]
+    again: Callable[[NDArray[Any]], Step]
+
+
+def edits(x: Tensor) -> int:
+    """How often it has been changed in place. PyTorch does not count in inference mode."""
+    return 0 if x.is_inference() else x._version
 
 
 @dataclass(frozen=True)

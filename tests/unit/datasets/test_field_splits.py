@@ -60,7 +60,7 @@ def test_a_crop_is_torchvisions_from_the_padded_image():
     image = torch.randint(1, 256, (3, 6, 7), dtype=torch.uint8)
     crops = [crop(pad(image, 4), top, left, 6, 7) for top in range(9) for left in range(9)]
     possible = {each.numpy().tobytes() for each in [*crops, *map(horizontal_flip, crops)]}
-    draw, apply = AUGMENTATIONS["crop-flip"]
+    draw, apply, _ = AUGMENTATIONS["crop-flip"]
     ours = apply(image.expand(3000, -1, -1, -1), draw(np.random.default_rng(0), 3000))
     assert {each.numpy().tobytes() for each in ours} == possible
 

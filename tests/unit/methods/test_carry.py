@@ -1,5 +1,7 @@
 """Kept perturbations against a plain loop, and the ablation's control."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -112,8 +114,38 @@ def test_a_step_can_be_shown_in_other_views(monkeypatch, augment):
         assert other.x.equal(other.augment(images)) and other.x.equal(step.x) == (augment == "none")
         assert other.y.equal(step.y) and other.indices.equal(step.indices)
         assert other.with_views(step.views).x.equal(step.x)
-        with pytest.raises(InputError, match=r"with_views needs the shape \([45], \d\)"):
-            step.with_views(step.views[1:])
+        assert other.with_views(step.views * torch.nan).x.equal(other.x)
+        assert step.with_views(step.views).views.equal(step.views)
+
+
+def darkened(step):
+    step.x.mul_(0.5)
+    return step
+
+
+@pytest.mark.parametrize("augment", ["crop-flip", "flip-rotate"])
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (
+            lambda s: s.with_views(s.views[1:]),
+            r"float64 tensor of shape \(4, \d\), like step.views$",
+        ),
+        (lambda s: s.with_views(s.views.long()), "needs a float64 tensor"),
+        (lambda s: s.with_views(None), "needs a float64 tensor"),
+        (lambda s: s.with_views(s.views + 9), "a row that is no view under"),
+        (lambda s: s.with_views(s.views - 1.5), "a row that is no view under"),
+        (lambda s: next(s.batches()).with_views(s.views), "This step is not augmented"),
+        (lambda s: darkened(s).with_views(s.views), "would undo your change to step.x"),
+        (lambda s: replace(s, x=s.x / 2).with_views(s.views), "would undo your change to step.x"),
+    ],
+)
+def test_views_that_would_give_other_images_than_meant_are_refused(
+    monkeypatch, augment, mistake, message
+):
+    monkeypatch.setattr(FATBNCarry, "st_loss", staticmethod(mistake))
+    with pytest.raises(InputError, match=message):
+        run_rounds(toy_federation(method="fatbn-carry", augment=augment), 1)
 
 
 @pytest.mark.usefixtures("every_fast_path")
@@ -130,6 +162,7 @@ def test_an_st_user_pays_three_passes_and_a_fifth_of_their_images(digits, tmp_pa
     flags |= {"augment": "crop-flip"}
     ours, fatbn = (api.train(method=m, out=tmp_path / m, **flags) for m in (method, "fatbn"))
     assert ours.results["macs"].equals(fatbn.results["macs"])
+    assert ("fatbn-carry-view is made for it" in str(ours.results["notes"][0])) == (not view)
     expected = ours.users["train_images"] * (3 * 10 * 10 / 5 + view) * (ours.users["role"] == "ST")
     assert ours.users["kept_bytes"].tolist() == expected.tolist()
     api.train(method=method, out=tmp_path / "parts", **flags | {"rounds": 2})
