@@ -100,8 +100,9 @@ class Step(UserRound):
         """A row of float64 for each image, which stands for how it was cropped, flipped and turned.
         Keep and repeat rows, but do not make up your own. They are empty if `x` is not augmented.
         """
-        draws = self._augmented.draws if self._augmented else np.empty((len(self.y), 0))
-        return to_device(draws.astype(np.float64), self.x.device)
+        if not self._augmented:
+            return self.x.new_empty((len(self.y), 0), dtype=torch.float64)
+        return to_device(self._augmented.draws.astype(np.float64), self.x.device)
 
     def with_views(self, views: Tensor) -> "Step":
         """Returns this step with other `views`, and with the `x` and `augment` that they give. A
