@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from functools import partial
 
 import pandas as pd
 import psutil
@@ -52,13 +51,18 @@ def wait_until(condition, seconds=180):
     return found
 
 
+def hear():
+    """A background job ignores SIGINT, nohup ignores SIGHUP, and a child would inherit both."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Running:
     """A command in the background, in a process group of its own."""
 
     def __init__(self, argv, out, cwd=None, **env):
         self.out = out
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
         self.process = psutil.Popen(
             argv, cwd=cwd, env=environment(**env), start_new_session=True, preexec_fn=hear, **pipes
         )
