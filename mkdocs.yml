@@ -42,7 +42,6 @@ nav:
       - Run the paper's experiments: paper.md
       - Run the CIFAR-10 protocols: cifar10.md
       - Install, and know the limits: limits.md
-      - Upgrade from 0.4: upgrading.md
       - Contribute and debug: contributing.md
   - Background:
       - The method: method.md

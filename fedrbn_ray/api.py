@@ -150,9 +150,11 @@ def evaluate(
 
     with _call():
         given = within_callers_task(plain({"attack": attack, **settings}))
-        if data is not None:
+        if data is not None and not isinstance(data, str | os.PathLike):
             stored = StoredRun(run)
-            given["data"] = _data(data, stored.settings(next(iter(stored.trials))))
+            size = stored.settings(next(iter(stored.trials))).image_size
+            data = store_given(data, size, stored.manifest["data"]["bit_depth"])
+        given |= {} if data is None else {"data": os.fspath(data)}
         run_evaluation(os.fspath(run), given, ARGUMENTS)
         return StoredRun(run).evaluations
 
@@ -177,11 +179,6 @@ def _choice(given: Mapping[str, Any]) -> Choice:
     return validate(Choice, [Layer(plain(given), ARGUMENTS)])
 
 
-def _data(data: _Data, settings: Settings) -> str:
-    given = data if isinstance(data, str | os.PathLike) else store_given(data, settings.image_size)
-    return os.fspath(given)
-
-
 @dataclass
 class _Rounds(Observer):
     call: _OnRound
@@ -202,13 +199,13 @@ def _experiment(
         settings = {**settings, "partition": store_partition(partition, data)}
     given = within_callers_task(plain(settings))
     check_keys(given, Settings.names() + Launch.names(), "in the call")
+    if isinstance(data, str | os.PathLike):
+        given["data"], data = os.fspath(data), None
+    elif data is not None:
+        given["data"] = "given"  # Until it is stored.
     request = Request(given, None, space, seeds, ARGUMENTS)
-    if data is not None:
-        given["data"] = _data(data, request.extremes[0])
-        request = Request(given, None, space, seeds, ARGUMENTS)
-    out, finished, error = run_experiment(
-        request, False, resume, [_Rounds(on_round)] if on_round else []
-    )
+    observers = [_Rounds(on_round)] if on_round else []
+    out, finished, error = run_experiment(request, False, resume, observers, data)
     if finished:
         return load_run(out)
     failed = (item for item in StoredRun(out).trials.items() if "cause" in item[1])

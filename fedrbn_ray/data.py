@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedrbn_ray.cli.exit_status import run_and_exit
-from fedrbn_ray.cli.flags import Parser
+from fedrbn_ray.cli.flags import Parser, add_flags, given_settings
 from fedrbn_ray.config.catalogue import ARCHIVES
+from fedrbn_ray.config.launch import Reading
+from fedrbn_ray.config.layers import Layer, validate
 from fedrbn_ray.utils.files import expanded
 
 
@@ -26,6 +28,7 @@ def _parser() -> Parser:
     fetch.add_argument("--skip-hashes", action="store_true", help=about)
     show = actions.add_parser("show", help="count the images, and draw a contact sheet")
     show.add_argument("data", nargs="?", default="builtin", help="a folder (default: builtin)")
+    add_flags(show, Reading.model_fields)
     about = "the PNG to write (default: %(default)s)"
     show.add_argument("--sheet", type=Path, default="contact-sheet.png", metavar="FILE", help=about)
     return parser
@@ -37,7 +40,8 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     from fedrbn_ray.reporting.data_overview import show
 
     if arguments.action == "show":
-        show(arguments.data, expanded(arguments.sheet))
+        reading = validate(Reading, [Layer(given_settings(arguments))], without=["data"])
+        show(arguments.data, expanded(arguments.sheet), **reading.model_dump())
         return True
     folder = expanded(arguments.out or Path("data", arguments.name))
     fetch(arguments.name, folder, arguments.zip, arguments.mirror, not arguments.skip_hashes)

@@ -240,10 +240,10 @@ def always_the_same(num_classes):
 
 
 class Masked(nn.Sequential):
-    """Computes what it would anyway, but hides its gradient."""
+    """Computes what it would anyway, but reverses its gradient."""
 
     def forward(self, x):
-        return super().forward(x.detach() + 0 * x)
+        return super().forward(2 * x.detach() - x)
 
 
 def masked(num_classes):

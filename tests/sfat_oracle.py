@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from support import SHARED, run_rounds
+from support import SHARED, run_rounds, scoring
 from torch import nn
 
 from fedrbn_ray.attacks.registry import make_attack
@@ -77,7 +77,7 @@ def errors(backend, folder):
             model, x, y = f.fixed("clean"), torch.tensor(test.images), torch.tensor(test.labels)
             (cw,) = Evaluation(attack="cw").attacks(trial.settings)
             ours["logits"] = model(x).numpy()
-            ours["pgd20_logits"] = model(spec.attack(f.device, "test", 0, 4)(model, x, y)).numpy()
+            ours["pgd20_logits"] = model(scoring(spec, "test", 0, 4)(model, x, y)).numpy()
             ours["cw30_logits"] = model(make_attack(cw, None, set())(model, x, y)).numpy()
             found |= {
                 f"{case}/{k}": float(abs(a - oracle[f"{case}/{k}"]).max()) for k, a in ours.items()

@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from fedrbn_ray.attacks.registry import make_attack
+from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.loading import list_data, load_images
@@ -54,6 +56,12 @@ def make_step(f, x, y, attack, at, calibrate=True, received=None, kept=None, cou
 
 def load_dataset(data, image_size=28):
     return load_images(list_data(str(data)), image_size)
+
+
+def scoring(spec, *key):
+    """The attack of validation and the test, with the start of this split, user and round."""
+    generator = spec.generator(torch.device("cpu"), *key)
+    return make_attack(scoring_attack(spec.settings.model_dump()), generator, set())
 
 
 def toy_net():

@@ -36,6 +36,8 @@ def _shown(file: Path) -> str:
         inside = sorted(each for each in file.glob("[!._]*") if each.is_file())
         return "\n\n".join(f"## `{each.name}`\n\n{_shown(each)}" for each in inside)
     text = file.read_text(encoding="utf-8")
+    if file.suffix == ".md":
+        return text
     if file.suffix == ".ipynb":
         cells = json.loads(text)["cells"]
         kinds = {"code": "python"}

@@ -1,4 +1,4 @@
-"""Standard L∞ AutoAttack (Croce and Hein 2020), from the pyautoattack package."""
+"""L∞ AutoAttack (Croce and Hein 2020), from the pyautoattack package."""
 
 import logging
 import re
@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 
 from torch import Tensor
+from torch.nn.functional import pad
 
-from fedrbn_ray.attacks.pgd import Function
+from fedrbn_ray.attacks.objectives import Function
 
 _TARGETS = 9
+# The DLR loss, which no scale of the logits weakens, needs four. So others are made up, far below.
+_LEAST_CLASSES, _FAR_BELOW = 4, -1e9
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class AutoAttack:
     epsilon: float
     seed: int
     warnings: set[str]  # Gains those of its own checks.
+    version: str  # `standard`, or `rand` for a random model.
 
     def __call__(self, f: Function, x: Tensor, y: Tensor) -> Tensor:
         import pyautoattack
@@ -26,15 +30,14 @@ class AutoAttack:
             images = images.clone()
             if images.requires_grad:
                 images.register_hook(Tensor.contiguous)
-            return f(images)
+            return pad(f(images), (0, max(0, _LEAST_CLASSES - classes)), value=_FAR_BELOW)
 
         x, classes = x.contiguous(), f(x[:1]).shape[1]
-        attack = pyautoattack.AutoAttack(model, eps=self.epsilon, seed=self.seed, device=x.device)
+        attack = pyautoattack.AutoAttack(
+            model, eps=self.epsilon, seed=self.seed, device=x.device, version=self.version
+        )
         attack.apgd_targeted.n_target_classes = min(_TARGETS, classes - 1)
         attack.fab.n_target_classes = min(_TARGETS, classes - 1)
-        if classes < 4:  # The targeted DLR loss needs four logits.
-            attack.attacks_to_run.remove("apgd-t")
-            self.warnings.add(f"with {classes} classes, AutoAttack ran without targeted APGD")
         log = BufferingHandler(2**20)
         log.setLevel(logging.WARNING)
         attack.logger.addHandler(log)

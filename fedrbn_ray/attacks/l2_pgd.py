@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedrbn_ray.attacks.pgd import Function, input_gradient
+from fedrbn_ray.attacks.objectives import Function, input_gradient
 
 
 def _lengths(x: Tensor) -> Tensor:
@@ -14,7 +14,8 @@ def _lengths(x: Tensor) -> Tensor:
 
 
 def _directions(x: Tensor) -> Tensor:
-    # A confident network's gradient is so small that its squares would round to 0.
+    # The squares of a tiny gradient would round to 0.
+    x = x.nan_to_num()
     largest = x.abs().amax(dim=(1, 2, 3), keepdim=True)
     x = x / largest.where(largest > 0, 1)
     return x / _lengths(x)

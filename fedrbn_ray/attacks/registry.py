@@ -9,16 +9,18 @@ from fedrbn_ray.attacks.autoattack import AutoAttack
 from fedrbn_ray.attacks.corruptions import Corruption
 from fedrbn_ray.attacks.cw import CW
 from fedrbn_ray.attacks.l2_pgd import L2PGD
-from fedrbn_ray.attacks.pgd import PGD, Function
+from fedrbn_ray.attacks.objectives import Function
+from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.attacks.square import Square
 from fedrbn_ray.config.attack import Attack
 
 
 def make_attack(
-    attack: Attack, generator: torch.Generator, warnings: set[str]
+    attack: Attack, generator: torch.Generator, warnings: set[str], random: bool = False
 ) -> Callable[[Function, Tensor, Tensor], Tensor]:
     if attack.name == "autoattack":
-        return AutoAttack(attack.epsilon, generator.initial_seed(), warnings)
+        version = "rand" if random else "standard"
+        return AutoAttack(attack.epsilon, generator.initial_seed(), warnings, version)
     if attack.corruption and attack.severity:
         return Corruption(attack.corruption.replace("-", "_"), attack.severity)
     assert attack.steps is not None

@@ -9,14 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedrbn_ray.attacks.pgd import Function
+from fedrbn_ray.attacks.objectives import Function, margins
 
 # A square covers this share of the image at first, and the last share at the end.
 _FIRST_SHARE, _LAST_SHARE = 0.3, 0.005
-
-
-def _margins(logits: Tensor, y: Tensor) -> Tensor:
-    return logits.gather(1, y[:, None])[:, 0] - logits.scatter(1, y[:, None], -math.inf).amax(1)
 
 
 @dataclass(frozen=True)
@@ -29,9 +25,9 @@ class Square:
     def __call__(self, f: Function, x: Tensor, y: Tensor) -> Tensor:
         count, channels, height, width = x.shape
         best = (x + self._shifts(x, count, channels, 1, width)).clamp(0, 1)  # Vertical stripes.
-        margins = _margins(f(best), y)
+        leads = margins(f(best), y)
         for query in range(1, self.queries):
-            if not len(left := (margins >= 0).nonzero()[:, 0]):
+            if not len(left := (leads >= 0).nonzero()[:, 0]):
                 break
             share = _FIRST_SHARE * (_LAST_SHARE / _FIRST_SHARE) ** (query / self.queries)
             side = max(1, round(math.sqrt(share) * min(height, width)))
@@ -40,9 +36,9 @@ class Square:
             tried = best[left]
             shifts = self._shifts(x, len(left), channels, 1, 1)
             tried[square] = (x[square][left] + shifts).clamp(0, 1)
-            now = _margins(f(tried), y[left])
-            better = now < margins[left]
-            best[left[better]], margins[left[better]] = tried[better], now[better]
+            now = margins(f(tried), y[left])
+            better = now < leads[left]
+            best[left[better]], leads[left[better]] = tried[better], now[better]
         return best
 
     def _below(self, end: int) -> int:

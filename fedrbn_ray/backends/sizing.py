@@ -102,13 +102,13 @@ def size_evaluation(launch: Launch, nodes: Sequence[Node], needs: Needs) -> Sizi
 def resized(
     launch: Launch, sizing: Sizing, needs: Needs, nodes: Sequence[Node], trials: int
 ) -> tuple[Sizing, int]:
-    """For the nodes and trials that there are now, and with how many more actors would help.
+    """For the nodes and trials that there are now, and with how many more actors to ask for.
     New room goes to waiting trials first. No trial gets fewer actors than `sizing` has."""
     shares = sizing.cpus_per_actor, sizing.gpus_per_actor
     room, most = _room(launch, nodes, needs, *shares), launch.actors or needs.actors
     at_once = max(1, min(trials, room // (launch.actors or sizing.actors)))
     actors = max(sizing.actors, min(most, room // at_once))
-    missing = max(0, needs.most(launch, trials) - room)
+    missing = max(0, needs.most(launch, trials) - room) if launch.max_actors else 0
     nodes_help = not room or _room(launch, [*nodes, *nodes], needs, *shares) > room
     return replace(sizing, actors=actors, concurrent_trials=at_once), missing if nodes_help else 0
 

@@ -20,6 +20,7 @@ from fedrbn_ray.runs.store import Store
 from fedrbn_ray.runs.weights import write_weights
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils import plugins
+from fedrbn_ray.utils.paths import ShortPaths
 from fedrbn_ray.utils.plugins import is_reference
 
 
@@ -70,7 +71,8 @@ class TrialRunner:
         self._store, self._folder = context.store, context.folders[trial.name]
         own = filter(is_reference, trial.code)
         self._release = release()
-        self._code = "".join(f", {name} at {plugins.plugin(name).digest}" for name in own)
+        short = ShortPaths(own)
+        self._code = "".join(f", {short(name)} at {plugins.plugin(name).digest}" for name in own)
         self._checkpoints = Checkpoints(self._store, self._folder, settings, context.fingerprint)
         if checkpoint := self._checkpoints.load(notify):
             notify(f"continued from round {checkpoint.last.round}")

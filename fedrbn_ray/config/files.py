@@ -10,11 +10,17 @@ from typing import Any
 
 import yaml
 
-from fedrbn_ray.config.schema import OWN
+from fedrbn_ray.config.schema import OWN, Settings
 from fedrbn_ray.utils.errors import InputError, unknown
 from fedrbn_ray.utils.files import expanded
 
 MAX_BYTES, MAX_DEPTH = 250_000, 16
+_COMMAS = "write decimals with a point, and a space after each comma"
+_DECIMAL = r"-?\d+,\d+([eE][-+]?\d+|%|/\d+)?"
+_TWO_ENDS = ("uniform", "log_uniform", "loguniform", "integer")
+_NO_DECIMALS = {
+    name for name, f in Settings.model_fields.items() if "float" not in str(f.annotation)
+}
 
 
 def plain_key(written: object) -> str:
@@ -35,7 +41,19 @@ class _Loader(yaml.BaseLoader):
     """Leaves scalars as text, read like flags: YAML 1.1 makes 8 of `010` and False of `no`."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, value in node.value:
+            if isinstance(value, yaml.SequenceNode) and value.flow_style:
+                _check_commas(plain_key(key.value), value)
         return _mapping(self.construct_pairs(node, deep=True))
+
+
+def _check_commas(key: str, node: Any) -> None:
+    """YAML reads `[0,0005]` as two numbers, and much of the world as one."""
+    written = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer].strip("[ ]")
+    whole_range = written == "0,1" and key in ("lambda", "at_ratio")
+    paired = re.fullmatch(rf"{_DECIMAL}(,{_DECIMAL})*", written) and key not in _TWO_ENDS
+    if key not in _NO_DECIMALS and not whole_range and (paired or re.search(r"\d,0\d", written)):
+        raise ValueError(f"line {node.start_mark.line + 1}: [{written}] is ambiguous; {_COMMAS}")
 
 
 def _parse(content: bytes) -> Any:
@@ -49,8 +67,7 @@ def _parse(content: bytes) -> Any:
         return json.loads(text, object_pairs_hook=_mapping)
     # YAML reads `[0,25, 0,5]` as four numbers.
     if match := re.search(r"^[^#\n\[]*\[[^#\n]*(\d,\d+, |, \d+,\d)", text, re.MULTILINE):
-        advice = "write decimals with a point, and a space after each comma"
-        raise ValueError(f"line {_line(match)}: {advice}")
+        raise ValueError(f"line {_line(match)}: {_COMMAS}")
     if not (match := re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)):
         return yaml.load(text.replace("\t", " "), _Loader)
     # An editor may show a tab at any width. All that make YAML of it must agree on the nesting.

@@ -10,6 +10,7 @@ from fedrbn_ray.config.schema import Schema, setting
 from fedrbn_ray.config.values import SEVERAL, Real, Whole, one_of
 
 EXAMPLES = 6
+FOLDERS = ("domain/class", "class/group", "group/class")
 
 
 def _runs(given: Any) -> Any:
@@ -19,11 +20,26 @@ def _runs(given: Any) -> Any:
     return runs
 
 
-class Launch(Schema):
+class Reading(Schema):
+    """What the data cannot say for itself."""
+
+    folders: Annotated[str, one_of("reading", FOLDERS)] | None = setting(
+        "data",
+        None,
+        f"what two levels of folders are: {', '.join(FOLDERS)} (default: the first, if clear)",
+    )
+    bit_depth: Whole | None = setting(
+        "data", None, "bits that 16-bit images use (default: as the brightest needs)", ge=8, le=16
+    )
+
+
+class Launch(Reading):
     """Where and how a command runs. None of it belongs to a trial, so none of it can be swept."""
 
-    preset: Annotated[str, one_of("preset", PRESETS)] = setting(
-        "run", "quick", f"the settings to start from: {', '.join(PRESETS)}"
+    preset: Annotated[str, one_of("preset", PRESETS)] | None = setting(
+        "run",
+        None,
+        f"the settings to start from: {', '.join(PRESETS)} (default: quick, or full with --data)",
     )
     out: str | None = setting(
         "run",
@@ -44,10 +60,10 @@ class Launch(Schema):
     evaluate: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], SEVERAL] | None = (
         setting("run", None, "attacks, joined by commas, to run once training ends (default: none)")
     )
-    example_images: Whole = setting(
+    example_images: Whole | None = setting(
         "run",
-        EXAMPLES,
-        "test images of a trial that are stored, clean and attacked, for report.html",
+        None,
+        f"a trial's test images to store for report.html (default: {EXAMPLES}, or 0 with --data)",
         ge=0,
         le=EXAMPLES,
     )
@@ -61,7 +77,10 @@ class Launch(Schema):
         "resources", None, "client actors per trial (default: fills the machine)", ge=1
     )
     max_actors: Whole | None = setting(
-        "resources", None, "the most client actors to use or ask for (default: no cap)", ge=1
+        "resources",
+        None,
+        "the most client actors to use, and to ask an autoscaler for (default: those that fit)",
+        ge=1,
     )
     cpus_per_actor: Real = setting(
         "resources", 1.0, "CPUs that a client actor holds; may be a fraction", ge=0.01

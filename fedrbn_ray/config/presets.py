@@ -4,14 +4,8 @@ from typing import Any
 
 from fedrbn_ray.config.catalogue import WITH_OWN_LOSS
 
-_PAPER: dict[str, Any] = {
-    "max_train": "all",
-    "max_val": "all",
-    "max_test": "all",
-    "lr": 0.01,
-    "warmup_rounds": 11,
-    "eval_every": 1,
-}
+_UNCUT: dict[str, Any] = {"max_train": "all", "max_val": "all", "max_test": "all"}
+_PAPER = _UNCUT | {"lr": 0.01, "warmup_rounds": 11, "eval_every": 1}
 
 # What the protocols of SFAT and CalFAT share. Both choose their round on test data, and we do not.
 _CIFAR10: dict[str, Any] = _PAPER | {
@@ -39,6 +33,7 @@ _CALFAT = _CIFAR10 | {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {},
+    "full": _UNCUT,  # The images give it their size.
     "digits": _PAPER
     | {
         "data": "data/digits",
@@ -69,7 +64,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "local_epochs": 10,
     },
     "cifar10-calfat": _CALFAT
-    | {"method": "calfat", "model": "calfat-cnn", "at_loss": "adversarial"},
+    | {"method": "calfat", "model": "calfat-cnn", "at_loss": "adversarial"}
+    | {"label_skew": "dirichlet-capped"},
     "cifar10": _CALFAT | {"model": "cifar-resnet18", "at_ratio": 0.2},
 }
 # On CIFAR-10, these methods run as their authors' code does.
@@ -79,7 +75,7 @@ _AS_RELEASED: dict[str, dict[str, Any]] = {
 }
 
 
-def preset_for(name: str, method: str) -> dict[str, Any]:
+def preset_for(name: str, values: dict[str, Any], method: str) -> dict[str, Any]:
     """A preset's loss does not bind a method that has its own."""
-    values = PRESETS[name] | (_AS_RELEASED.get(method, {}) if name.startswith("cifar10") else {})
+    values = values | (_AS_RELEASED.get(method, {}) if name.startswith("cifar10") else {})
     return values | ({"at_loss": "mixed"} if method in WITH_OWN_LOSS else {})

@@ -11,12 +11,18 @@ from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import FLAGS, Layer, validate
 from fedrbn_ray.config.partition import read_partition
 from fedrbn_ray.config.presets import PRESETS, preset_for
-from fedrbn_ray.config.schema import CHOOSE_DOMAINS, ONLY_IF, WHOLE_POOL, Searching, Settings
+from fedrbn_ray.config.schema import (
+    BUILTIN,
+    CHOOSE_DOMAINS,
+    ONLY_IF,
+    WHOLE_POOL,
+    Searching,
+    Settings,
+)
 from fedrbn_ray.config.spaces import MAX_TRIALS, Space, random_axes
 from fedrbn_ray.utils.errors import InputError
 
 _LAUNCH = frozenset(Launch.names())
-_MAY_BE_UNREAD = ("size_concentration", "label_concentration", "classes_per_user")  # As in 0.4.
 
 
 class Request:
@@ -30,7 +36,7 @@ class Request:
         seeds: int = 1,
         source: str = FLAGS,
     ) -> None:
-        self._given, self._seeds, self.source = [Layer(flags, source)], seeds, source
+        self._given, self._seeds, self.source = [Layer(dict(flags), source)], seeds, source
         if config is not None:
             self._given.insert(0, Layer(read_mapping(config), str(config)))
             check_keys(self._given[0].values, Settings.names() + Launch.names(), config)
@@ -47,19 +53,37 @@ class Request:
         size = seeds * sum(self.searching.samples if random_axes(p) else 1 for p in self.grid)
         if size > MAX_TRIALS:
             raise InputError(f"{size:,} trials, and a sweep may have {MAX_TRIALS:,}")
+        chosen = self.grid[0] | {k: v for layer in self._given for k, v in layer.values.items()}
+        own_data = chosen.get("data", BUILTIN) != BUILTIN
+        self.preset = self.launch.preset or ("full" if own_data else "quick")
+        self.preset_values, self._asked = PRESETS[self.preset], given.union(*self.grid)
         self._readings: dict[str, Readings] = {}
         self._resuming = False
         self.notes: set[str] = set()
         self._partitions: dict[str, int] = {}  # Each file's users in a domain.
         self.extremes = self._extremes()
-        self._refuse_unread(given)
         if seeds > 1 and len({settings.seed for settings in self.extremes[::seeds]}) > 1:
             raise InputError("the space sweeps seed already, so --seeds cannot be added to it")
 
-    def use_domains(self, domains: Sequence[str], resuming: bool) -> None:
+    def resume(self, preset: str, values: dict[str, Any]) -> None:
+        """A stored run keeps its preset, with the values that it had then."""
+        self._resuming = True
+        if self.launch.preset in (None, preset):
+            self.preset, self.preset_values = preset, values
+            self.extremes = self._extremes()
+
+    @property
+    def image_size(self) -> int | None:
+        """None if it is left to the data."""
+        left = self.preset == "full" and "image_size" not in self._asked | self.preset_values.keys()
+        return None if left else self.extremes[0].image_size
+
+    def use_data(self, data: str, domains: Sequence[str], image_size: int | None) -> None:
         """From here on, a choice of domains is read against the data's own names."""
+        self._given[-1].values["data"] = data
+        if image_size and not self.image_size:
+            self.preset_values = self.preset_values | {"image_size": image_size}
         self._readings = {name: Readings(domains, name) for name in CHOOSE_DOMAINS}
-        self._resuming = resuming
         self.extremes = self._extremes()
 
     def settings(self, point: dict[str, Any]) -> list[Settings]:
@@ -78,8 +102,8 @@ class Request:
 
     def _defaults(self, chosen: dict[str, Any]) -> dict[str, Any]:
         """The preset, less what the chosen settings would trip over."""
-        method = chosen.get("method", PRESETS[self.launch.preset].get("method"))
-        values = preset_for(self.launch.preset, str(method).strip().lower())
+        method = chosen.get("method", self.preset_values.get("method"))
+        values = preset_for(self.preset, self.preset_values, str(method).strip().lower())
         if str(chosen.get("optimizer")).strip().lower().startswith("adam"):
             values["momentum"] = 0
         if str(chosen.get("test_set", "share")).strip().lower() != "share":
@@ -93,10 +117,9 @@ class Request:
             }
         return values
 
-    def _refuse_unread(self, given: set[str]) -> None:
+    def refuse_unread(self) -> None:
         """In a sweep, it is enough that some trial reads it."""
-        asked = given.union(*self.grid) & ONLY_IF.keys()
-        for name in sorted(asked):
+        for name in sorted(self._asked & ONLY_IF.keys()):
             other, values = ONLY_IF[name]
             default = Settings.model_fields[name].default
             changed = any(getattr(each, name) != default for each in self.extremes)
@@ -104,9 +127,7 @@ class Request:
                 problem = f"{name} has no effect unless {other} is {' or '.join(values)}"
                 if name == "at_beta" and any(each.method in values for each in self.extremes):
                     problem += "; the methods of those names take method.beta"
-                if name not in _MAY_BE_UNREAD:
-                    raise InputError(problem)
-                self.notes.add(problem)
+                raise InputError(problem)
 
     def _read(self, name: str, typed: Any) -> Selection:
         readings = self._readings[name]
@@ -137,4 +158,5 @@ def resolve(
 ) -> tuple[Launch, list[Settings]]:
     """The launch options, and the settings of every point of a grid with every seed."""
     request = Request(flags, config, space, seeds)
+    request.refuse_unread()
     return request.launch, request.extremes

@@ -17,6 +17,7 @@ from fedrbn_ray.config.values import CountOrAll, Counts, Real, Whole, counts, on
 BUILTIN = "builtin"
 # What a method's own settings start with, so that no later setting of ours can take their names.
 OWN = "method."
+_DIRICHLET = ("dirichlet", "dirichlet-capped")
 _REFERENCE = r".+:[^:]+"
 _OTHER_MODELS = rf"[\w-]+|{TIMM}[\w.-]+|{_REFERENCE}"
 
@@ -104,11 +105,11 @@ class Settings(Schema):
     size_ratio: Real = setting(
         "users", 10, "ratio of the largest share to the smallest, under long-tail", ge=1
     )
-    label_skew: Annotated[str, one_of("label skew", ("none", "dirichlet", "classes", "shards"))] = (
+    label_skew: Annotated[str, one_of("label skew", ("none", *_DIRICHLET, "classes", "shards"))] = (
         setting(
             "users",
             "none",
-            "how users' training classes differ: none, dirichlet, classes or shards",
+            "how users' classes differ: none, dirichlet, dirichlet-capped, classes or shards",
         )
     )
     label_concentration: Real = setting(
@@ -142,7 +143,13 @@ class Settings(Schema):
     )
 
     data: str = setting("data", "builtin", f"{BUILTIN}, or a folder of domains", min_length=1)
-    image_size: Whole = setting("data", 28, "side that images are resized to", ge=1, le=1024)
+    image_size: Whole = setting(
+        "data",
+        28,
+        "side that images are resized to; under the preset full, their own up to 64",
+        ge=1,
+        le=1024,
+    )
     normalize: Annotated[str, one_of("normalisation", ("half", "imagenet", "none"))] = setting(
         "data",
         "half",
@@ -325,8 +332,8 @@ _ADAPTIVE = ("adam", "yogi")
 ONLY_IF = {
     "size_concentration": ("share_sizes", ("dirichlet",)),
     "size_ratio": ("share_sizes", ("long-tail",)),
-    "label_concentration": ("label_skew", ("dirichlet",)),
-    "min_user_images": ("label_skew", ("dirichlet",)),
+    "label_concentration": ("label_skew", _DIRICHLET),
+    "min_user_images": ("label_skew", _DIRICHLET),
     "classes_per_user": ("label_skew", ("classes",)),
     "shard_spill": ("label_skew", ("shards",)),
     "at_beta": ("at_loss", ("trades", "mart")),

@@ -14,6 +14,7 @@ _ATTACKS = {
     "square": "Square-{:.0f}",
     "transfer": "PGD-{:.0f}",
     "autoattack": "AutoAttack",
+    "nearest": "nearest classes",
 }
 _IN_PIXELS = ("epsilon", "eval_epsilon", "attack_step_size", "eval_step_size")
 

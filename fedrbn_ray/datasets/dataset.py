@@ -15,6 +15,7 @@ from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.randomness import stream
 
 TEST_SHARE = 0.2
+LARGEST_KEPT = 64  # The side, in pixels, up to which no image is shrunk unasked.
 
 
 class Split(NamedTuple):
@@ -91,7 +92,8 @@ class Domain:
 
     name: str
     pool: range
-    test: range
+    test: Sequence[int]
+    groups: tuple[int, ...] = ()  # The sizes of runs of rows that must stay within one split.
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,17 +111,20 @@ class Dataset:
         digest.update(self.labels.astype("<i8").data)
         return digest.hexdigest()
 
-    def overlap_notes(self) -> list[str]:
-        """Public data sets do hold the same photo twice, and sometimes in two splits."""
+    def without_repeats(self) -> Self:
+        """Returns it without the test images that a model could have learnt by heart. Public data
+        sets do hold the same photo in two splits."""
         digests = [hashlib.sha256(image.data).digest() for image in self.images]
         pools = {digests[row] for domain in self.domains for row in domain.pool}
-        counts = [
-            f"{seen:,} of {len(domain.test):,} in {domain.name}"
-            for domain in self.domains
-            if (seen := sum(digests[row] in pools for row in domain.test))
-        ]
-        note = "some test images have the very pixels of a pool image, which raises their scores"
-        return [f"{note}: {', '.join(counts)}"] if counts else []
+        domains = []
+        for domain in self.domains:
+            if not (test := [row for row in domain.test if digests[row] not in pools]):
+                raise InputError(
+                    f"every test image of {domain.name} has the very pixels of a training image, "
+                    "so none could test a model; give it other test images"
+                )
+            domains.append(replace(domain, test=test) if len(test) < len(domain.test) else domain)
+        return replace(self, domains=tuple(domains))
 
     def portable(self) -> Self:
         """The same data set, but one whose pickle holds the pixels, for other machines."""

@@ -14,7 +14,7 @@ def owners(
     """The user, counted within the domain, who holds each image. Each has `least` or more."""
     rng, users = stream(settings.seed, "label skew", domain), settings.users_per_domain
     classes = np.unique(labels)
-    if settings.label_skew == "dirichlet":
+    if settings.label_skew.startswith("dirichlet"):
         parts = rng.dirichlet(np.full(users, settings.label_concentration), len(classes))
         least = settings.min_user_images
         if users * least > len(labels):
@@ -26,10 +26,14 @@ def owners(
         parts = _shards(len(classes), users, settings.shard_spill)
     else:
         parts = _holders(domain, len(classes), settings, rng)
-    owner = np.empty(len(labels), np.int64)
+    owner = np.full(len(labels), -1)
     for label, part in zip(classes, parts, strict=True):
-        rows = np.flatnonzero(labels == label)
-        ends = np.rint(np.cumsum(part) / part.sum() * len(rows))
+        rows, shares = np.flatnonzero(labels == label), part
+        if settings.label_skew == "dirichlet-capped":  # CalFAT's: a full user gets no more classes.
+            room = np.bincount(owner[owner >= 0], minlength=users) < len(labels) / users
+            shares = np.zeros(users)
+            shares[room] = rng.dirichlet(np.full(room.sum(), settings.label_concentration))
+        ends = np.rint(np.cumsum(shares) / shares.sum() * len(rows))
         owner[rows] = np.searchsorted(ends, np.arange(len(rows)), side="right")
 
     sizes = np.bincount(owner, minlength=users)

@@ -13,18 +13,28 @@ import portalocker
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from fedrbn_ray.datasets.photos import Embedded, decode_all
+from fedrbn_ray.datasets.photos import Embedded, decode_all, measure_all
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import atomically
 from fedrbn_ray.utils.terminal import progress_bar
 
-_REVISION = 1  # Raise it with any change to the pixels that `decode` gives.
+_REVISION = 1  # Raise it with any change to the pixels that `decode_all` gives.
 
 
-def cached_photos(photos: Sequence[Path | Embedded], size: int) -> NDArray[np.uint8]:
+def cached_measures(photos: Sequence[Path | Embedded]) -> NDArray[np.int32]:
+    file = user_cache_path("fedrbn-ray") / "measures" / f"{_state(_paths(photos), photos)}.npy"
+    with suppress(OSError, ValueError, EOFError):
+        return np.asarray(np.load(file))
+    measures = measure_all(photos)
+    with suppress(OSError), atomically(file) as output:  # A read-only home costs only time.
+        np.save(output, measures)
+    return measures
+
+
+def cached_photos(photos: Sequence[Path | Embedded], size: int, depth: int) -> NDArray[np.uint8]:
     """Of shape (N, 3, size, size)."""
-    paths = [(each.file if isinstance(each, Embedded) else each).absolute() for each in photos]
-    family = _digest(size, Path(os.path.commonpath(paths)).resolve())
+    paths = _paths(photos)
+    family = _digest(size, depth, Path(os.path.commonpath(paths)).resolve())
     file = user_cache_path("fedrbn-ray") / f"photos-{family}-{_state(paths, photos)}.npy"
     with suppress(OSError, ValueError, EOFError):  # Not there yet, or cut short.
         return _map(file)
@@ -38,7 +48,7 @@ def cached_photos(photos: Sequence[Path | Embedded], size: int) -> NDArray[np.ui
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(output, header)
             # Written, not mapped: a full disk would end a mapped write with SIGBUS.
-            _write(output, photos, size)
+            _write(output, photos, size, depth)
     except OSError as error:
         raise InputError(
             f"cannot write the {3 * size**2 * len(paths) / 1e9:.1f} GB photo cache in "
@@ -58,6 +68,10 @@ def _map(file: Path) -> NDArray[np.uint8]:
         return np.memmap(opened, np.uint8, "r", opened.tell(), shape)
 
 
+def _paths(photos: Sequence[Path | Embedded]) -> list[Path]:
+    return [(each.file if isinstance(each, Embedded) else each).absolute() for each in photos]
+
+
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
@@ -70,10 +84,10 @@ def _state(paths: Sequence[Path], photos: Sequence[Path | Embedded]) -> str:
     return _digest(version("pillow"), _REVISION, names, files, *rows)
 
 
-def _write(output: BinaryIO, photos: Sequence[Path | Embedded], size: int) -> None:
+def _write(output: BinaryIO, photos: Sequence[Path | Embedded], size: int, depth: int) -> None:
     start = output.tell()
     with progress_bar("Decoding photos", len(photos)) as advance:
-        for place, pixels in decode_all(photos, size):
+        for place, pixels in decode_all(photos, size, depth):
             output.seek(start + place * pixels.size)
             output.write(pixels.transpose(2, 0, 1).tobytes())
             advance(1)

@@ -1,19 +1,22 @@
 """Decoding photos into the pixels that a viewer would show."""
 
 import io
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from PIL.ImageFile import ImageFile
 
+from fedrbn_ray.datasets.bit_depth import brightest, eight_bits
 from fedrbn_ray.datasets.dataset import resize
 from fedrbn_ray.datasets.files import reading_as
 from fedrbn_ray.utils.errors import InputError
@@ -23,6 +26,7 @@ from fedrbn_ray.utils.grouping import grouped
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Phones make such.
 _AT_ONCE = 256  # Bounds the decoded images that wait in memory.
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,17 +42,26 @@ class Embedded:
         return f"row {self.row} of row group {self.group} in {self.file}"
 
 
-def decode_all(images: Sequence[Any], size: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-    """Each image's place and pixels, in an order that reads each row group once."""
+def each_image(
+    function: Callable[[Any], _T], images: Sequence[Any], header: Callable[[ImageFile], _T | None]
+) -> Iterator[tuple[int, _T]]:
+    """Yields each image's place and the function of its levels, in an order that reads each row
+    group once. A photo is decoded only if its `header` gives None."""
 
     def row_group(place: int) -> tuple[Path, str, int] | None:
         image = images[place]
         return (image.file, image.column, image.group) if isinstance(image, Embedded) else None
 
-    def one(image: Any, cells: Sequence[Any]) -> NDArray[np.uint8]:
+    def one(image: Any, cells: Sequence[Any]) -> _T:
         if isinstance(image, np.ndarray):
-            return resize(image, size)
-        return decode(image, size, cells[image.row] if isinstance(image, Embedded) else None)
+            return function(image)
+        try:
+            source = image if isinstance(image, Path) else io.BytesIO(cells[image.row])
+            with Image.open(source, formats=_FORMATS) as photo:  # Refuses over 179 million pixels.
+                return header(photo) or function(_decoded(photo, source))
+        except Exception as error:  # A damaged file can raise nearly anything.
+            remedy = "replace it, or remove it from the data and its lists"
+            raise InputError(f"cannot decode {image}: {error}; {remedy}") from None
 
     # Pillow decodes and resizes without the interpreter's lock.
     with ThreadPoolExecutor() as pool:
@@ -56,8 +69,35 @@ def decode_all(images: Sequence[Any], size: int) -> Iterator[tuple[int, NDArray[
             cells = _contents(*group) if (group := row_group(places[0])) else []
             for start in range(0, len(places), _AT_ONCE):
                 some = places[start : start + _AT_ONCE]
-                decoded = pool.map(one, [images[place] for place in some], repeat(cells))
-                yield from zip(some, decoded, strict=True)
+                apply = map if isinstance(images[some[0]], np.ndarray) else pool.map
+                yield from zip(
+                    some, apply(one, [images[k] for k in some], repeat(cells)), strict=True
+                )
+
+
+def decode_all(
+    images: Sequence[Any], size: int, bit_depth: int
+) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    """Yields each image's place, and its pixels of shape (size, size, 3)."""
+    return each_image(lambda image: fitted(image, size, bit_depth), images, lambda _: None)
+
+
+def measure_all(images: Sequence[Any]) -> NDArray[np.int32]:
+    """Returns for each image its two sides, and its `brightest` level."""
+
+    def header(photo: ImageFile) -> tuple[int, ...] | None:
+        return None if photo.mode.startswith("I") or _low_bytes(photo) else (*photo.size, 0)
+
+    measures = np.zeros((len(images), 3), np.int32)
+    for place, each in each_image(lambda i: (*i.shape[:2], brightest(i)), images, header):
+        measures[place] = each
+    return measures
+
+
+def fitted(image: NDArray[Any], size: int, bit_depth: int) -> NDArray[np.uint8]:
+    if image.dtype == np.uint16:
+        image = levels(Image.fromarray(eight_bits(image, bit_depth)))
+    return resize(image, size)
 
 
 def _contents(path: Path, column: str, group: int) -> list[bytes]:
@@ -72,26 +112,35 @@ def _contents(path: Path, column: str, group: int) -> list[bytes]:
     return contents
 
 
-def decode(photo: Path | Embedded, size: int, content: bytes | None = None) -> NDArray[np.uint8]:
-    """Of shape (size, size, 3)."""
-    source = photo if isinstance(photo, Path) else io.BytesIO(content or b"")
-    try:
-        with Image.open(source, formats=_FORMATS) as image:  # Refuses over 179 million pixels.
-            return resize(pixels(ImageOps.exif_transpose(image)), size)
-    except Exception as error:  # A damaged file can raise nearly anything.
-        raise InputError(
-            f"cannot decode {photo}: {error}; replace it, or remove it from the data and its lists"
-        ) from None
+def _decoded(photo: ImageFile, source: Path | BinaryIO) -> NDArray[Any]:
+    if not (tiles := _low_bytes(photo)):
+        return levels(ImageOps.exif_transpose(photo))
+    grey = "LA;16B" in str(photo.tile)
+    high = np.asarray(ImageOps.exif_transpose(photo), np.uint16)
+    with Image.open(source, formats=_FORMATS) as again:
+        again.tile = tiles
+        low = np.asarray(ImageOps.exif_transpose(again))
+    return np.asarray(high << 8 | (low[..., [1, 1, 1, 3]] if grey else low))
 
 
-def pixels(image: Image.Image) -> NDArray[np.uint8]:
+def _low_bytes(photo: ImageFile) -> list[Any]:
+    """Pillow keeps the high bytes of 16-bit colour. Returns tiles that would read the others."""
+    tiles = []
+    for tile in photo.tile:
+        mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
+        if found := re.fullmatch(r"(RGB[AX]?|LA);16([BLN])", str(mode)):
+            low = "RGBA" if found[1] == "LA" else f"{found[1]};16{'L' if found[2] == 'B' else 'B'}"
+            tiles.append(tile._replace(args=(low, *rest) if rest else low))
+    return tiles
+
+
+def levels(image: Image.Image) -> NDArray[Any]:
+    """Returns uint8 RGB, or uint16 grey, whose scale depends on the whole data set."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255, not scale them.
-        levels = np.asarray(image) / (1 if image.mode == "F" else 65535)
-        # 32-bit integers hold 16-bit levels from some writers, and 8-bit ones from others.
-        unclear = image.mode == "I" and 0 < levels.max() <= 255 / 65535
-        if unclear or not 0 <= levels.min() <= levels.max() <= 1:
+        values, floats = np.asarray(image), image.mode == "F"
+        if not 0 <= values.min() <= values.max() <= (1 if floats else 65535):
             raise ValueError("its pixels are not 8-bit, 16-bit or floats in [0, 1]")
-        return np.asarray(np.rint(levels * 255), np.uint8)
+        return np.rint(values * 255).astype(np.uint8) if floats else values.astype(np.uint16)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

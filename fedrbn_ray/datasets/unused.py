@@ -87,7 +87,7 @@ def _list_above(top: Path, domains: set[str]) -> Path | None:
         for file in sorted(folder.glob("*.txt")):
             name, split = split_of(file.stem.removesuffix("_kfold"))
             if (plain(name), split) in wanted:
-                return file
+                return top / ".." / file.relative_to(above)
     return None
 
 

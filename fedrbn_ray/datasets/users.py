@@ -187,13 +187,34 @@ def _deal(rows: Rows, parts: NDArray[np.float64], least: int) -> list[Rows]:
     return np.split(rows, ends[:-1])
 
 
+def cuts(pool: int, test: int, settings: Settings) -> dict[str, int]:
+    """Returns the limits that leave out some images of a domain of these sizes, by split."""
+    taken = limit(settings.pool_images, pool)
+    val = _validation_images(taken, settings)
+    limits = {
+        "pool": (settings.pool_images, pool),
+        "training": (settings.max_train, taken - val),
+        "validation": (settings.max_val, val),
+        "test": (settings.max_test, test),
+    }
+    return {kind: int(most) for kind, (most, there) in limits.items() if limit(most, there) < there}
+
+
+def _validation_images(pool: int, settings: Settings) -> int:
+    # An image for every user, as long as that leaves each of them enough to train on.
+    least = min(settings.users_per_domain, pool // (_LEAST_TRAIN + 1))
+    return max(nearest(settings.val_ratio, pool), least if settings.eval_every else 0)
+
+
 def _splits(domain: Domain, settings: Settings) -> tuple[Rows, Rows, Rows]:
     rng = stream(settings.seed, "shares", domain.name)
     first = domain.pool[: limit(settings.pool_images, len(domain.pool))]
     pool = rng.permutation(np.asarray(first, np.int64))
-    # An image for every user, as long as that leaves each of them enough to train on.
-    least = min(settings.users_per_domain, len(pool) // (_LEAST_TRAIN + 1))
-    count = max(nearest(settings.val_ratio, len(pool)), least if settings.eval_every else 0)
+    count = _validation_images(len(pool), settings)
+    if domain.groups:  # They are shuffled whole, and validation takes whole ones.
+        group = rng.permutation(len(domain.groups)).repeat(domain.groups)[pool - domain.pool.start]
+        pool = pool[np.argsort(group, kind="stable")]
+        count = count and int((group <= np.sort(group)[count - 1]).sum())
     val, train = np.split(pool, [count])
     # Every seed is tested on the same images; only who holds them changes.
     test = stream(0, "test images", domain.name).permutation(np.asarray(domain.test, np.int64))

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedrbn_ray.attacks.masking import is_random
 from fedrbn_ray.config.evaluation import Choice
 from fedrbn_ray.evaluation.onnx_file import as_onnx, from_onnx
 from fedrbn_ray.evaluation.stored_model import StoredModel, load_model
-from fedrbn_ray.federated.model_checks import model_notes
 from fedrbn_ray.models.arrays import to_tensors
 from fedrbn_ray.models.copying import copy_module
 from fedrbn_ray.models.dual_bn import bn_layers
@@ -78,11 +78,11 @@ def export_user(run: StoredRun, user: int, choice: Choice, out: Path | None) -> 
     for package in ("onnxscript", "onnxruntime") if out and out.suffix == ".onnx" else ():
         require(package, "an .onnx file", extra="onnx")
     trial, model = _model_of(run, user, choice)
-    for note in model_notes(model.spec):
-        raise InputError(f"an export could not be checked: {note}")
     side, network = model.spec.settings.image_size, _single_bn(model, user)
     images = torch.rand(3, 3, side, side, dtype=dtype_of(network))
 
+    if is_random(copy_module(network), images):
+        raise InputError("an export could not be checked: the model is random in evaluation mode")
     suffix = out.suffix if out else ".pt"
     try:
         content = _saved(suffix, network, images, model, user)
@@ -149,6 +149,8 @@ def _saved(suffix: str, network: nn.Module, images: Tensor, model: StoredModel, 
         else:
             any_batch = ({0: torch.export.Dim.DYNAMIC},)
             program = torch.export.export(network, (images,), dynamic_shapes=any_batch)
+            for node in (n for m in program.graph_module.modules() for n in m.graph.nodes):
+                node.meta.pop("stack_trace", None)  # It names files on this machine.
             torch.export.save(program, file)
             loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
         f = model.spec.network()

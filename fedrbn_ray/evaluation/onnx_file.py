@@ -21,6 +21,8 @@ def as_onnx(network: nn.Module, images: Tensor) -> bytes:
             verbose=False,
         )
     assert program
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Its stack trace names files on this machine.
     return bytes(program.model_proto.SerializeToString())
 
 

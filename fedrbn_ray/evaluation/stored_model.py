@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from fedrbn_ray.config.evaluation import Choice
-from fedrbn_ray.federated.model_checks import model_notes
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.fedrbn import propagate_uniformly
 from fedrbn_ray.models.arrays import Arrays
@@ -15,6 +14,7 @@ from fedrbn_ray.runs.weights import read_weights
 from fedrbn_ray.utils import plugins
 from fedrbn_ray.utils.code_digest import DIGEST_LENGTH
 from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.paths import ShortPaths
 from fedrbn_ray.utils.tracebacks import user_code
 
 
@@ -95,9 +95,9 @@ def load_model(
     if test_bn == "adv-uniform":
         local = propagate_uniformly(f.bn_layers, local, sources, sorted(local.keys() - at))
 
-    warnings = model_notes(spec)
+    warnings = []
     if entry.get("code", {}).get(settings.model) not in (None, code_digest(run, trial, choice)):
         changed = "is not what it was in training, or Python or fedrbn-ray is another release"
-        warnings.insert(0, f"the code of {reference} {changed}")
+        warnings.append(f"the code of {ShortPaths([reference])(reference)} {changed}")
     bn: Statistics = "adv" if test_bn not in (None, "clean") and sources else "clean"
     return StoredModel(spec, state.round, shared, local, bn, warnings)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from fedrbn_ray.config.attack import scoring_attack
+from fedrbn_ray.config.attack import Attack, scoring_attack
 from fedrbn_ray.config.wording import attack_text
 from fedrbn_ray.datasets.users import users_per_test_set
 from fedrbn_ray.evaluation.robustness import accuracy, signs_of_masking, within, worst_case
@@ -33,24 +33,27 @@ class Evaluations:
             for target, each in self._models.items()
         }
         for target, each in self._models.items():
-            if own := self._own_test(target):
+            for own in self._own_tests(target):
                 each.append(own)
                 self._seen[own] = own.of_users(range(run.trials[target.trial]["users"]))
         self._rows = {job: self._row(job) for job in jobs}
 
-    def _own_test(self, target: Target) -> Job | None:
+    def _own_tests(self, target: Target) -> list[Job]:
         """For the worst case, which could otherwise lie above the run's RA."""
         settings, entry = self._run.settings(target.trial), self._run.trials[target.trial]
         same_model = target.code in (None, entry.get("code", {}).get(settings.model))
         tested = (target.trial, target.test_bn or "") in self._results
         if not (same_model and tested and target.threat_model == settings.threat_model):
-            return None
+            return []
         if not (stored := self._run.outcomes(target.trial, target.test_bn)):
-            return None
-        job = Job(target, scoring_attack(settings.model_dump()), "all", False, len(stored.by_user))
-        for k, outcome in enumerate(stored.by_user):
-            job.clean[k], job.attacked[k] = outcome.clean, outcome.attacked
-        return job
+            return []
+        own, jobs = scoring_attack(settings.model_dump()), []
+        for name, attack in {"attacked": own, "worst": Attack("nearest", own.epsilon)}.items():
+            if getattr(stored.by_user[0], name) is not None:
+                jobs.append(job := Job(target, attack, "all", False, len(stored.by_user)))
+                for k, outcome in enumerate(stored.by_user):
+                    job.clean[k], job.attacked[k] = outcome.clean, getattr(outcome, name)
+        return jobs
 
     def write(self) -> None:
         asked = [job for job in self._rows if not job.check]

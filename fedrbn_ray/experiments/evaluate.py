@@ -32,6 +32,7 @@ from fedrbn_ray.models.footprint import Footprint
 from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.normalization import NORMALIZATIONS
 from fedrbn_ray.reporting.attacks import epsilon_figure, print_attacks
+from fedrbn_ray.reporting.labels import images_text
 from fedrbn_ray.runs.jobs import Job, Target, stored_jobs
 from fedrbn_ray.runs.layout import EVALUATION_FIGURE, EVALUATION_FILES, EVALUATIONS, LOG, USERS
 from fedrbn_ray.runs.lock import sole_writer
@@ -81,6 +82,8 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
             run.store.write(EVALUATION_FIGURE, figure)
         else:
             run.store.delete(EVALUATION_FIGURE)
+    if images := images_text(run.manifest["data"], [*map(run.settings, run.finished(asked.trial))]):
+        console.print(f"The run's images are {images}.\n")
     print_attacks(console, tables.of_models(wanted), tables.checks(wanted))
     console.print(f"\nFiles: {run.store}/{EVALUATIONS}, and {EVALUATION_FILES}/ beside it")
 

@@ -22,6 +22,7 @@ from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.parts import check_parts
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
 from fedrbn_ray.utils.errors import TooLargeError
+from fedrbn_ray.utils.paths import ShortPaths
 from fedrbn_ray.utils.plugins import is_reference, plugin
 from fedrbn_ray.utils.tracebacks import user_code
 
@@ -185,6 +186,7 @@ def _digest(users: Sequence[User]) -> bytes:
 
 def _names(trials: list[dict[str, Any]], named: Collection[str]) -> list[str]:
     """Like `fedrbn_lambda=0.5_seed=0`: the method, whatever the sweep varies, and the seed."""
+    trials = [*map(ShortPaths(v for trial in trials for v in trial.values()).within, trials)]
     keys = dict.fromkeys(key for trial in trials for key in trial if key not in ("method", "seed"))
     values = {key: {trial.get(key) for trial in trials} - {None} for key in keys}
     varied = [key for key in keys if key in named or len(values[key]) > 1]

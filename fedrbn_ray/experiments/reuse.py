@@ -15,7 +15,6 @@ from fedrbn_ray.experiments.planning import Planner
 from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
 from fedrbn_ray.runs.layout import FILE_DIGESTS, ROUNDS
-from fedrbn_ray.runs.manifest import domain_sizes
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.runs.writer import RunWriter
@@ -41,8 +40,8 @@ class Conditions:
     device: str
 
     def same_data(self, data: Mapping[str, Any]) -> bool:
-        shape = [*data["domains"].items()], data["classes"]
-        ours = [*domain_sizes(self.listing.domains).items()], list(self.listing.classes)
+        shape = [(name, each["pool"]) for name, each in data["domains"].items()], data["classes"]
+        ours = [(d.name, len(d.pool)) for d in self.listing.domains], list(self.listing.classes)
         return shape == ours and self.fingerprint in (None, data["fingerprint"])
 
     def difference(self, trial: Mapping[str, Any]) -> str | None:

@@ -3,7 +3,7 @@
 import itertools
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedrbn_ray.config.catalogue import ATTACK_PACKAGES
-from fedrbn_ray.config.launch import Launch
+from fedrbn_ray.config.launch import EXAMPLES, Launch
 from fedrbn_ray.config.layers import ARGUMENTS
 from fedrbn_ray.config.request import Request
-from fedrbn_ray.config.schema import CHOOSE_DOMAINS
+from fedrbn_ray.config.schema import BUILTIN, CHOOSE_DOMAINS
 from fedrbn_ray.config.spaces import Space
+from fedrbn_ray.datasets.layouts.given import store_given
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.experiments.search import Search, check_search
 from fedrbn_ray.reporting.results import gather
@@ -25,6 +26,7 @@ from fedrbn_ray.runs.lock import sole_writer
 from fedrbn_ray.runs.manifest import parse_manifest, provenance
 from fedrbn_ray.runs.records import Observer, Trial
 from fedrbn_ray.runs.store import Folder, Store, open_store
+from fedrbn_ray.runs.superseding import remove_examples
 from fedrbn_ray.runs.trackers import tracking
 from fedrbn_ray.runs.writer import RunWriter, check_usable
 from fedrbn_ray.utils.errors import InputError, StorageError, require
@@ -40,9 +42,14 @@ class Ended(NamedTuple):
 
 
 def run_experiment(
-    request: Request, dry_run: bool, resume: bool, observers: Sequence[Observer] = ()
+    request: Request,
+    dry_run: bool,
+    resume: bool,
+    observers: Sequence[Observer] = (),
+    given: Mapping[str, Any] | None = None,
 ) -> Ended:
-    launch, space, first = request.launch, request.space, request.extremes[0]
+    """`given` is data from a Python call."""
+    launch, space = request.launch, request.space
     if resume and launch.out is None:
         raise InputError("--resume needs --out, the run to continue")
     if launch.rerun and not resume:
@@ -57,10 +64,18 @@ def run_experiment(
         require(tracker, f"--track {tracker}", extra=tracker)
     stored = store.read(MANIFEST) if resume else None
     manifest = parse_manifest(stored, store) if stored else {}
+    if manifest:
+        request.resume(manifest["preset"], manifest["preset_values"])
+    else:  # Earlier releases let some pass.
+        request.refuse_unread()
     search = Search(request, manifest.get("search"))
 
-    listing = list_data(first.data, manifest.get("data", {}).get("layout"))
-    request.use_domains([domain.name for domain in listing.domains], resuming=bool(stored))
+    before = manifest.get("data", {})
+    depth, data = launch.bit_depth or before.get("bit_depth"), request.extremes[0].data
+    if given is not None:
+        data = str(store_given(given, request.image_size, depth))
+    listing = list_data(data, before.get("layout"), depth, launch.folders)
+    request.use_data(data, [domain.name for domain in listing.domains], listing.image_size)
     for note in sorted(request.notes):
         make_console().print(f"Note: {note}")
     for name in CHOOSE_DOMAINS:
@@ -86,18 +101,23 @@ def run_experiment(
             sweep.print_dry_run(sizing)
             return Ended(out, True)
 
-        dataset = load_images(listing, first.image_size)
-        sweep.listing = replace(listing, notes=[*listing.notes, *dataset.overlap_notes()])
+        dataset = load_images(listing, request.extremes[0].image_size)
+        if not before.get("keeps_repeats"):
+            sweep.test_only(dataset := dataset.without_repeats())
         hardware = {"nodes": [node._asdict() for node in backend.nodes], **asdict(sizing)}
         hardware["backend"] = launch.backend
         arguments = [] if request.source == ARGUMENTS else sys.argv[1:]
         about = sweep.about() | provenance(sweep.listing, dataset, hardware, arguments)
+        unasked = manifest.get("example_images", EXAMPLES if data == BUILTIN else 0)
+        about["example_images"] = unasked if (n := launch.example_images) is None else n
         go_on = printable(f"To go on: {_resume_command(request, out, resume)}")
         trackers = [
             stack.enter_context(tracking(name, str(store).rpartition("/")[2], backend.say))
             for name in launch.trackers
         ]
         folder = _claim(store, sweep.trials, about, resume, rerun, stack)
+        if manifest and launch.example_images is not None:
+            remove_examples(folder.files, folder.trial_folders.values(), launch.example_images)
         shown = (out if isinstance(store, Folder) else str(store)).rstrip("/")
         finished = False
         try:

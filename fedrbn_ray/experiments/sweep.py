@@ -15,15 +15,17 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.datasets.partition import load_partition
+from fedrbn_ray.datasets.users import divide
 from fedrbn_ray.experiments.planning import Planner, without_too_large
 from fedrbn_ray.experiments.reuse import Conditions, Match, find_matches, take_over
 from fedrbn_ray.experiments.search import Search
 from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.reporting.formats import print_table
-from fedrbn_ray.reporting.labels import macs_text
+from fedrbn_ray.reporting.labels import images_text, macs_text
 from fedrbn_ray.reporting.progress import Progress
 from fedrbn_ray.reporting.summary import trial_table
 from fedrbn_ray.runs.layout import LOG
+from fedrbn_ray.runs.manifest import data_facts
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import LeftOut, Observer, Trial
 from fedrbn_ray.runs.tensorboard import TensorBoard
@@ -77,12 +79,27 @@ class Sweep:
         return {
             "command": "tune" if space else "train",
             "space": space and space.name,
-            "preset": self._request.launch.preset,
-            "example_images": self._request.launch.example_images,
+            "preset": self._request.preset,
+            "preset_values": self._request.preset_values,
             "left_out": [each._asdict() for each in self._left_out],
             "search": self._search.record(),
             "code": self._digests,
         }
+
+    def test_only(self, dataset: Dataset) -> None:
+        """Takes on the test splits of the decoded images, which may have lost some repeats."""
+        pairs = zip(self.listing.domains, dataset.domains, strict=True)
+        lost = [
+            f"{len(a.test) - len(b.test):,} of {len(a.test):,} in {a.name}"
+            for a, b in pairs
+            if a != b
+        ]
+        if lost:
+            note = f"test images with the very pixels of a pool image are left out: {listed(lost)}"
+            notes = [*self.listing.notes, note]
+            self.listing = replace(self.listing, domains=dataset.domains, notes=notes)
+            for trial in self.trials:  # Each user must still have a test image.
+                divide(dataset.domains, trial.settings, dataset.labels, trial.partition)
 
     def to_rerun(self) -> set[str]:
         """The trials that `--rerun` names, by themselves or by their method."""
@@ -190,8 +207,10 @@ class Sweep:
         actors = f"{sizing.actors} a trial, with {sizing.cpus_per_actor:g} CPU{share} each"
         if self._request.launch.backend == "local":
             actors = f"none; this process trains, with {sizing.threads} thread(s){share}"
+        images = images_text(data_facts(self.listing), [trial.settings for trial in trials])
         lines = [
             f"Data:   {', '.join(d.name for d in self.listing.domains)} ({self.listing.layout})",
+            f"Images: {images or 'all, at their own size'}",
             f"Users:  {users}, of whom {at_users} AT{joining}",
             f"Trials: {len(trials)}, {sizing.concurrent_trials} at a time{self._to_come()}",
             f"Actors: {actors}",

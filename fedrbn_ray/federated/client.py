@@ -2,17 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fedrbn_ray.attacks.pgd import Function
-from fedrbn_ray.attacks.registry import make_attack
+from fedrbn_ray.attacks.objectives import Function
+from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.users import Rows
 from fedrbn_ray.federated.batches import Batches
 from fedrbn_ray.federated.exact_sum import DeviceSum, PartialSum, partial_sum
 from fedrbn_ray.federated.initial_weights import CLEAN
@@ -26,35 +26,22 @@ from fedrbn_ray.federated.messages import (
     Update,
     UserUpdate,
 )
-from fedrbn_ray.federated.reports import AttackResult, Example, Outcome
+from fedrbn_ray.federated.reports import AttackResult, Outcome
+from fedrbn_ray.federated.scoring import Scorer
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.arrays import Arrays, by_name, to_arrays
 from fedrbn_ray.models.dual_bn import Statistics
 from fedrbn_ray.models.network import Network
-from fedrbn_ray.models.transfers import joined, read_only, to_device_at_once, to_host
+from fedrbn_ray.models.transfers import read_only, to_device_at_once, to_host
 from fedrbn_ray.utils.errors import DivergedError
+from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.process_state import seed_globals
 from fedrbn_ray.utils.randomness import stream
 
 # Fixed, since the attack's random start is drawn batch by batch.
 EVAL_BATCH = 128
-_EXAMPLE_SIDE = 64
 # In units of the last place: what merging into a weight and unmerging, at every step, may leave.
 _MERGE_ROUNDING = 256
-
-
-def _right(logits: Tensor, y: Tensor, user: int) -> Tensor:
-    # argmax would turn NaN into class 0, and so into a plausible score.
-    if not logits.isfinite().all():
-        raise DivergedError(f"user {user}'s predictions are not finite")
-    return logits.argmax(1) == y
-
-
-def _picture(x: Tensor, spec: TrialSpec) -> NDArray[np.uint8]:
-    """Every n-th pixel of a large image, since a mean would hide the perturbation."""
-    step = math.ceil(x.shape[-1] / _EXAMPLE_SIDE)
-    pixels = ((x + 1) / 2 if spec.normalizes_first else x)[:, ::step, ::step]
-    return (255 * pixels).round().clamp(0, 255).byte().permute(1, 2, 0).numpy()
 
 
 class Accumulator:
@@ -135,18 +122,18 @@ class Client:
 
     def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Outcome]:
         shared = read_only(broadcast.shared | broadcast.frozen, self._device)
-        outcomes = {}
+        spec, outcomes = broadcast.spec, {}
+        attack = scoring_attack(spec.settings.model_dump())
         for task in tasks:
-            f = self._network(broadcast.spec)
+            f = self._network(spec)
             f.load(shared | to_device_at_once(task.local, f.device))
-            attacked, clean, y, *shown = joined(self.predict(f, broadcast, task))
-            rows, example = getattr(task.user, task.split), None
-            right, robust = (_right(logits, y, task.user.id) for logits in (clean, attacked))
-            if shown:
-                before, after = (_picture(x, broadcast.spec) for x in shown)
-                classes = [int(each) for each in (y[0], clean[0].argmax(), attacked[0].argmax())]
-                example = Example(before, after, classes)
-            outcomes[task.user.id] = Outcome(rows, right.numpy(), robust.numpy(), example)
+            key = task.split, task.user.id, broadcast.round
+            scorer, rows = self._scorer(f, spec, task.bn, key), getattr(task.user, task.split)
+            starts = [spec.generator(self._device, *key)]
+            outcome = scorer.outcome(rows, attack, starts, spec.normalizes_first)
+            if task.split == "test":
+                outcome = scorer.with_worst_case(outcome, attack.epsilon)
+            outcomes[task.user.id] = outcome if task.example else outcome._replace(example=None)
         return outcomes
 
     def estimate_bn(self, broadcast: Broadcast, tasks: Sequence[JoinTask]) -> dict[int, Arrays]:
@@ -164,54 +151,38 @@ class Client:
             estimates[task.user.id] = f.read(name for name in task.local if name.endswith(CLEAN))
         return estimates
 
-    @torch.no_grad()
-    def predict(self, f: Network, broadcast: Broadcast, task: EvalTask) -> list[Tensor]:
-        """The logits on a user's attacked images and on their clean ones, and the labels. For an
-        example, the first image follows, clean and attacked."""
-        f.use_precision("float32")  # Coarse gradients would weaken the attack, and so raise RA.
-        model = f.fixed(task.bn)  # The attack's target is the very model that predicts.
-        spec, rows = broadcast.spec, getattr(task.user, task.split)
-        key = task.split, task.user.id, broadcast.round
-        attack = spec.attack(self._device, *key)
-        # For a network that draws noise even in evaluation mode.
-        seed_globals(spec.settings.seed, "network", *key)
-        batches, shown = list[tuple[Tensor, ...]](), []
-        for images, y in self._batches(rows, EVAL_BATCH):
-            x = spec.inputs(images, f)
-            attacked = attack(model, x, y)
-            if task.example and not batches:
-                shown = [x[0], attacked[0]]
-            batches.append((model(attacked), model(x), y))
-        return [*(torch.cat(each) for each in zip(*batches, strict=True)), *shown]
-
     def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> Iterable[AttackResult]:
         return (self._attack(self._network(broadcast.spec), broadcast, task) for task in tasks)
 
-    @torch.no_grad()
     def _attack(self, f: Network, broadcast: Broadcast, task: AttackTask) -> AttackResult:
         """With the run's own attack, the first start repeats the run's test, draw for draw."""
         f.load(read_only(broadcast.shared | broadcast.frozen | task.local, f.device))
-        f.use_precision("float32")
-        spec, model, place = broadcast.spec, f.fixed(task.bn), (task.user, broadcast.round)
-        made_on = (
-            self._source(broadcast.source or broadcast, *task.source) if task.source else model
-        )
-        warnings: set[str] = set()
+        spec, place = broadcast.spec, (task.user, broadcast.round)
+        source = task.source and self._source(broadcast.source or broadcast, *task.source)
+        scorer = self._scorer(f, spec, task.bn, ("test", *place), source)
         purposes = ["test", *(f"restart {n}" for n in range(1, task.attack.restarts))]
-        generators = (spec.generator(self._device, purpose, *place) for purpose in purposes)
-        first, *restarts = (make_attack(task.attack, each, warnings) for each in generators)
-        seed_globals(spec.settings.seed, "network", "test", *place)
-        clean, attacked = [], []
-        for images, y in self._batches(task.rows, EVAL_BATCH):
-            x = spec.inputs(images, f)
-            right = _right(model(first(made_on, x, y)), y, task.user)
-            clean += _right(model(x), y, task.user).tolist()
-            for again in restarts:
-                if len(left := right.nonzero()[:, 0]):
-                    other = again(made_on, x[left], y[left])
-                    right[left] = _right(model(other), y[left], task.user)
-            attacked += right.tolist()
-        return AttackResult(task.job, task.user, clean, attacked, warnings)
+        starts = (spec.generator(self._device, purpose, *place) for purpose in purposes)
+        found = scorer.outcome(task.rows, task.attack, starts, spec.normalizes_first)
+        flags = found.clean.tolist(), found.attacked.tolist()
+        return AttackResult(task.job, task.user, *flags, set(found.notes))
+
+    def _scorer(
+        self,
+        f: Network,
+        spec: TrialSpec,
+        bn: Statistics,
+        key: tuple[str, int, int],
+        source: Function | None = None,
+    ) -> Scorer:
+        def batches(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
+            return ((spec.inputs(x, f), y) for x, y in self._batches(rows, EVAL_BATCH))
+
+        f.use_precision("float32")  # Coarse gradients would weaken the attack, and so raise RA.
+        seed_globals(spec.settings.seed, "network", *key)  # It may draw noise in evaluation too.
+        model, (split, user, _) = f.fixed(bn), key
+        # Our own networks hide no gradient, so their many validations are spared the checks.
+        checked = split == "test" or is_reference(spec.settings.model)
+        return Scorer(model, source or model, batches, user, checked)
 
     def _source(self, sent: Broadcast, local: Arrays, bn: Statistics) -> Function:
         f = sent.spec.network(self._device)

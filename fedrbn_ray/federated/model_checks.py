@@ -29,7 +29,6 @@ from fedrbn_ray.models.interface import (
 from fedrbn_ray.models.kernels.inner_layers import traced_layers
 from fedrbn_ray.models.network import Mode, Network
 from fedrbn_ray.utils.errors import InputError
-from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.text import listed
 from fedrbn_ray.utils.tracebacks import user_code
 
@@ -85,19 +84,6 @@ def made_up_images(spec: TrialSpec, f: Network, count: int) -> Tensor:
     return spec.inputs(torch.rand(count, 3, side, side), f)
 
 
-def model_notes(spec: TrialSpec) -> list[str]:
-    """Noise may be meant, as a defence, so it is not refused."""
-    if not is_reference(spec.settings.model):
-        return []
-    f = spec.network()
-    model, x = f.fixed("clean"), made_up_images(spec, f, 4)
-    note = (
-        "the model is random in evaluation mode (is F.dropout missing `training=`?), so its scores "
-        "are noisy, and the attacks too weak"
-    )
-    return [note] if not model(x).equal(model(x)) else []
-
-
 def model_facts(spec: TrialSpec) -> ModelFacts:
     """Whatever the method and the threat model."""
     model, side = spec.settings.model, spec.settings.image_size
@@ -119,6 +105,11 @@ def model_facts(spec: TrialSpec) -> ModelFacts:
         advice = f"give its {DECLARATION} one mean and one deviation, or pass --normalize half"
         raise InputError(f"the model {model} takes one channel, but is normalised for 3; {advice}")
     verdict = compare_with_plain_loop(spec, module)
+    if verdict.flat:
+        raise InputError(
+            f"the model {model} has no gradient at the images, so no attack could work; let the "
+            "gradient pass a step such as rounding, as in x + (x.round() - x).detach()"
+        )
     with _running(spec):
         macs, size = forward_macs(f, side), footprint(spec, f)
         f.train()

@@ -40,8 +40,6 @@ def training_notes(module: nn.Module, verdict: Verdict) -> Iterator[str]:
     if verdict.counters:
         counters = listed(verdict.counters, 4)
         yield f"{counters} starts anew for every user and round, as it is not in a buffer"
-    if verdict.flat:
-        yield "the model's gradient at the images is 0, so PGD cannot attack it and RA is too high"
     if not all(weight.requires_grad for weight in module.parameters()):
         yield "part of the model is frozen, but MACs count a whole backward pass"
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import get_total_norm
 
-from fedrbn_ray.attacks.pgd import input_gradient
+from fedrbn_ray.attacks.masking import has_gradient
+from fedrbn_ray.attacks.objectives import input_gradient
 from fedrbn_ray.federated.initial_weights import CLEAN, plain_name
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.arrays import Tensors
@@ -181,7 +182,7 @@ class _Comparison:
             ),
             self.counters,
             frozen,
-            not gradient.any(),
+            not has_gradient(gradient).any(),
             self._dual_bn_fault() if f.bn_layers else None,
         )
 

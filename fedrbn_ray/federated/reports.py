@@ -40,6 +40,9 @@ class Outcome(NamedTuple):
     clean: NDArray[np.bool_]
     attacked: NDArray[np.bool_]
     example: Example | None = None
+    worst: NDArray[np.bool_] | None = None  # Right when clean, and after both attacks of a test.
+    labels: NDArray[np.int64] | None = None
+    notes: frozenset[str] = frozenset()  # On what the attack met.
 
     @property
     def score(self) -> Score:
@@ -93,6 +96,7 @@ class UserReport(NamedTuple):
     sa: float
     attack_steps: int | None = None  # In training.
     kept_bytes: int | None = None  # What the method keeps for them, after the last round.
+    worst_ra: float | None = None
 
 
 class Tested(NamedTuple):
@@ -101,6 +105,7 @@ class Tested(NamedTuple):
     users: list[UserReport]
     unseen: Score | None = None
     outcomes: Sequence[Outcome] = ()  # By user.
+    others: Mapping[str, float] = {}  # Further test scores, by their columns in results.csv.
 
 
 class Alpha(NamedTuple):
@@ -123,5 +128,5 @@ class FinalReport:
         return {
             f"test_{name}" + (f"_{bn}" if len(self.tests) > 1 else ""): score
             for bn, tested in self.tests.items()
-            for name, score in tested.test._asdict().items()
+            for name, score in {**tested.test._asdict(), **tested.others}.items()
         }

@@ -10,15 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fedrbn_ray.attacks.pgd import PGD
-from fedrbn_ray.attacks.registry import make_attack
-from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.registry import make_method
 from fedrbn_ray.models.dual_bn import give_moving_averages
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.kernels.layers import Layer
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
 from fedrbn_ray.models.registry import architecture
@@ -98,13 +95,6 @@ class TrialSpec:
         return PGD(
             settings.epsilon, steps, start if settings.attack_start == "random" else None, size
         )
-
-    def attack(
-        self, device: torch.device, purpose: str, user: int, round_: int
-    ) -> Callable[[Layer, Tensor, Tensor], Tensor]:
-        """Of validation and the test."""
-        generator = self.generator(device, purpose, user, round_)
-        return make_attack(scoring_attack(self.settings.model_dump()), generator, set())
 
     def generator(
         self, device: torch.device, purpose: str, user: int, round_: int

@@ -5,10 +5,18 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+from fedrbn_ray.federated.balance import balanced_scores
 from fedrbn_ray.federated.cost import ROLES, counted_macs
 from fedrbn_ray.federated.federation import Federation
-from fedrbn_ray.federated.model_checks import forward_macs, model_notes
-from fedrbn_ray.federated.reports import FinalReport, RoundReport, Score, Tested, UserReport
+from fedrbn_ray.federated.model_checks import forward_macs
+from fedrbn_ray.federated.reports import (
+    FinalReport,
+    RoundReport,
+    Score,
+    Tested,
+    UserReport,
+    percent,
+)
 from fedrbn_ray.federated.state import State
 from fedrbn_ray.methods.registry import ignored_settings, overrides
 from fedrbn_ray.utils.plugins import is_reference
@@ -75,6 +83,9 @@ class Training:
         joined = joined or self._federation.with_unseen(state)
         tests = {bn: self._test(joined, bn or "adv") for bn in test_bns}
         alpha, notes, macs = self._federation.alpha(state), self._notes(state), self._counted_macs()
+        notes += sorted(
+            {n for test in tests.values() for each in test.outcomes for n in each.notes}
+        )
         if is_reference(self._settings.method) and not macs:
             notes.append("too few rounds followed the warm-up, so its MACs are only an estimate")
         return FinalReport(state.round, tests, alpha, notes, macs)
@@ -94,19 +105,25 @@ class Training:
             val = _mean(self._federation.evaluate(state, "val", test_bn))
         outcomes = self._federation.outcomes(state, "test", test_bn)
         scores, seen, users = [each.score for each in outcomes], self._federation.users, []
+        worst = [percent(each.worst) for each in outcomes if each.worst is not None]
         for user, score in zip([*seen, *self._federation.unseen], scores, strict=True):
             role = "unseen" if user.id >= len(seen) else "AT" if user.at else "ST"
             who = user.id, user.domain, role, len(user.train), len(user.test)
             kept = sum(array.nbytes for array in self.last.kept.get(user.id, {}).values())
-            users.append(UserReport(*who, *score, user.attack_steps(self._settings), kept))
-        unseen = _mean(scores[len(seen) :]) if self._federation.unseen else None
-        return Tested(val, _mean(scores[: len(seen)]), users, unseen, outcomes)
+            steps = user.attack_steps(self._settings)
+            users.append(UserReport(*who, *score, steps, kept, worst[user.id]))
+        others, unseen = {"worst_ra": fmean(worst[: len(seen)])}, None
+        others |= balanced_scores(seen, outcomes)
+        if self._federation.unseen:
+            others["unseen_worst_ra"] = fmean(worst[len(seen) :])
+            unseen = _mean(scores[len(seen) :])
+        return Tested(val, _mean(scores[: len(seen)]), users, unseen, outcomes, others)
 
     def _notes(self, state: State) -> list[str]:
         """Where the tested model is not what its settings suggest."""
         federation, settings = self._federation, self._settings
         method, own = federation.spec.method, is_reference(settings.method)
-        notes, sources = model_notes(federation.spec), state.sources(federation.users)
+        notes, sources = [], state.sources(federation.users)
         at_users = sum(user.at for user in federation.users)
         ignored = ignored_settings(method, settings, at_users, len(federation.users) - at_users)
         calibrates = not ignored & {"lambda", "warmup_rounds"} and settings.lambda_ > 0

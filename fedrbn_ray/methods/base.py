@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fedrbn_ray.attacks.objectives import CrossEntropy
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.config.values import limit
 from fedrbn_ray.methods.losses import (
@@ -102,7 +103,7 @@ class Method:
         """
         if self.settings.at_loss == "trades":
             return trades_objective(step)
-        return lambda logits: cross_entropy(logits, step.y, reduction="sum")
+        return CrossEntropy(step.y)
 
     def before_step(self, step: Step) -> None:
         """Called between the backward pass and the optimiser's step. It may change each

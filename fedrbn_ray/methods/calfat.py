@@ -7,8 +7,8 @@ from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fedrbn_ray.attacks.objectives import Divergence
 from fedrbn_ray.methods.base import Method
-from fedrbn_ray.methods.losses import kl
 from fedrbn_ray.methods.views import Step
 from fedrbn_ray.models.dual_bn import Statistics
 
@@ -31,10 +31,8 @@ class CalFAT(Method):
         return clean
 
     def attack_objective(self, step: Step) -> Callable[[Tensor], Tensor]:
-        log_prior = self._log_prior(step) / self.scale
         with torch.no_grad():
-            clean = step.f(step.x, "adv", "eval") + log_prior
-        return lambda logits: kl(clean, logits + log_prior).sum()
+            return Divergence(step.f(step.x, "adv", "eval"), self._log_prior(step) / self.scale)
 
     def _calibrated(self, step: Step, x: Tensor, bn: Statistics) -> Tensor:
         return self.scale * step.f(x, bn) + self._log_prior(step)

@@ -5,17 +5,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, kl_div
+from torch.nn.functional import cross_entropy
 
+from fedrbn_ray.attacks.objectives import Divergence, kl
 from fedrbn_ray.methods.views import Step
 
 _Attack = Callable[[Step], Tensor]
-
-
-def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
-    """KL(p ‖ q) of each image."""
-    p, q = p_logits.log_softmax(1), q_logits.log_softmax(1)
-    return kl_div(q, p, reduction="none", log_target=True).sum(1)
 
 
 def mixed_loss(step: Step, attack: _Attack) -> Tensor:
@@ -45,8 +40,7 @@ def trades_loss(step: Step, attack: _Attack, beta: float) -> Tensor:
 
 def trades_objective(step: Step) -> Callable[[Tensor], Tensor]:
     with torch.no_grad():
-        clean = step.f(step.x, "adv", "eval")
-    return lambda logits: kl(clean, logits).sum()
+        return Divergence(step.f(step.x, "adv", "eval"))
 
 
 def mart_loss(step: Step, attack: _Attack, beta: float) -> Tensor:

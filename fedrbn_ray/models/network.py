@@ -22,6 +22,7 @@ from fedrbn_ray.models.kernels.layers import Layer, fixed_layers, in_order, trai
 from fedrbn_ray.models.normalization import NORMALIZATIONS
 from fedrbn_ray.models.transfers import copy_all, to_device
 from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.torch_switches import use_tf32
 
 # train: batch statistics, and the running ones move. frozen: running statistics, with the rest
 # of the network (dropout) in training mode. eval: running statistics, in evaluation mode.
@@ -132,9 +133,7 @@ class Network:
 
     def use_precision(self, precision: str) -> None:
         self._bf16 = precision == "bf16"
-        # cuDNN would use TF32 unasked. The switches are the whole process's.
-        torch.backends.cudnn.allow_tf32 = precision == "tf32"
-        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        use_tf32(precision == "tf32")
 
     def clip_gradient(self, limit: float) -> None:
         """Limits the L2 norm, over all parameters, of the gradient that has built up so far."""

@@ -6,12 +6,13 @@ from statistics import fmean
 
 from fedrbn_ray.config.wording import attack_text
 from fedrbn_ray.reporting.corruptions import corruptions_text
-from fedrbn_ray.reporting.formats import Entry, Number, Table, score
+from fedrbn_ray.reporting.formats import Entry, Number, Table, config_score
 from fedrbn_ray.reporting.labels import (
+    WORST_RA,
     at_text,
     attack_warnings,
+    caveats,
     method_name,
-    threat_notes,
     variant_names,
 )
 from fedrbn_ray.reporting.published import departures, protocol
@@ -19,7 +20,7 @@ from fedrbn_ray.reporting.results import Configuration, Spread
 from fedrbn_ray.utils.grouping import grouped
 
 _STEP = "(step 0.25ε) at ε=8/255"
-_CLEAN = "clean"
+_CLEAN, _WORST = "clean", "worst RA"
 _SFAT_COLUMNS = (
     _CLEAN,
     "FGSM at ε=8/255",
@@ -46,13 +47,14 @@ _CIFAR10 = [
 def attack_table(study: Sequence[Configuration]) -> Table | None:
     scores = {config: _scores(config) for config in study if config.finished}
     columns = list(dict.fromkeys(name for each in scores.values() for name in each))
-    if len(columns) < 3:  # The summary has as much.
+    if len({*columns} - {_WORST}) < 3:  # The summary has as much.
         return None
     names, seeds = variant_names(study), max(len(config.finished) for config in study)
     rows: list[list[Entry]] = []
-    notes = ["Test accuracy in percent.", *attack_warnings(study), *threat_notes(study)]
+    notes = ["Test accuracy in percent.", *[WORST_RA] * (_WORST in columns)]
+    notes += [*attack_warnings(study), *caveats(study)]
     for config, found in scores.items():
-        ours = [score(Spread.of(found.get(name, [])), seeds, config.task) for name in columns]
+        ours = [config_score(config, Spread.of(found.get(name, [])), seeds) for name in columns]
         rows.append([names[config], at_text(config), "ours", *ours])
         if (method := config.settings["method"]) in _SFAT and _follows_sfat(config):
             theirs = dict(zip(_SFAT_COLUMNS, _SFAT[method], strict=True))
@@ -82,14 +84,14 @@ def corruption_table(study: Sequence[Configuration]) -> Table | None:
     if not (texts := list(dict.fromkeys(text for each in found.values() for text in each))):
         return None
     body = [
-        [names[c], at_text(c), n, *(score(Spread.of(each[t]), seeds, (c.task, n)) for t in texts)]
+        [names[c], at_text(c), n, *(config_score(c, Spread.of(each[t]), seeds, n) for t in texts)]
         for (c, n), each in found.items()
     ]
     header = ["method", "users", "images a user", *["accuracy"] * len(texts)]
     notes = [
         "Test accuracy in percent, as the mean over severities. These are ImageNet-C's, which "
         "are harsher on small images than CIFAR-10-C's.",
-        *threat_notes(study),
+        *caveats(study),
     ]
     groups = [("", 3), *((text, 1) for text in texts)]
     return Table(
@@ -104,6 +106,7 @@ def _scores(config: Configuration) -> dict[str, list[float]]:
     for outcome in config.finished:
         result = outcome.result
         scores = {_CLEAN: result["sa"], attack_text(result | own): result["ra"]}
+        scores |= {_WORST: result["worst_ra"]} if config.spread("worst_ra") else {}
         for text, row in outcome.evaluations:
             sample = (
                 "" if row["test_samples"] == "all" else f", {row['test_samples']} images a user"

@@ -17,7 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedrbn_ray.reporting.fonts import fonts_for
-from fedrbn_ray.reporting.labels import study_text, threat_notes, variant_names
+from fedrbn_ray.reporting.labels import caveats, study_text, variant_names
 from fedrbn_ray.reporting.results import Configuration, Spread
 from fedrbn_ray.utils.text import printable
 
@@ -108,7 +108,7 @@ def paint(painter: Painter, study: Sequence[Configuration]) -> list[Picture]:
             chart.figure.set_figheight(chart.figure.get_figheight() + 0.17 * (len(lines) - 2))
             files = {"png": _saved(chart.figure, "png"), "pdf": pdf}
             caption = f"On {texts[1]}. {texts[2]}"
-            pictures.append(Picture(chart.title, caption, files, wide, threat_notes(study)))
+            pictures.append(Picture(chart.title, caption, files, wide, caveats(study)))
     return pictures
 
 

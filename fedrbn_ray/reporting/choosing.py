@@ -53,6 +53,8 @@ def choose(configs: Sequence[Configuration], words: str, flag: str) -> Chosen:
 
 
 def _is(key: str, value: Any, typed: str) -> bool:
+    if typed.startswith("/"):  # Rows have only the end of an absolute path.
+        return typed.rstrip("/").endswith(f"/{value}")
     if key == "method":
         spellings = value, method_name(value), value.rpartition(":")[2]
         return typed.lower() in map(str.lower, spellings)

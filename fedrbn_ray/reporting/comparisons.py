@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fedrbn_ray.config.schema import TASK
 from fedrbn_ray.reporting.choosing import choose
 from fedrbn_ray.reporting.formats import Entry, Number, Table
-from fedrbn_ray.reporting.labels import at_text_over, attack_warnings, threat_notes, variant_names
+from fedrbn_ray.reporting.labels import at_text_over, attack_warnings, caveats, variant_names
 from fedrbn_ray.reporting.protocol import with_protocol
 from fedrbn_ray.reporting.results import Configuration, Results, SeedResult, over_unseen_domains
 from fedrbn_ray.reporting.samples import samples
@@ -116,7 +116,7 @@ def _table(pairs: Sequence[_Pair], asked: bool) -> Table | None:
         return None
     configs = list(dict.fromkeys(c for pair in pairs for side in pair for c in side))
     header = ["row", "against", "measure", "difference", "95% from", "to", "p", "Holm p"]
-    notes = [*_notes(lines, asked), *attack_warnings(configs), *threat_notes(configs)]
+    notes = [*_notes(lines, asked), *attack_warnings(configs), *caveats(configs)]
     table = Table(
         "Paired differences",
         [*header, "seeds", "counts"],

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -19,10 +20,10 @@ _ROWS_A_DOMAIN = 2
 _MOST_CLASSES = 30
 
 
-def show(data: str, sheet: Path | None) -> None:
+def show(data: str, sheet: Path | None, **reading: Any) -> None:
     if sheet and sheet.suffix.lower() != ".png":
         raise InputError(f"--sheet is {sheet}, but must end in .png")
-    listing = list_data(data)
+    listing = list_data(data, **reading)
     print_table(make_console(), counts(listing))
     if missing := listing.missing():
         raise InputError(missing)
@@ -35,12 +36,13 @@ def counts(listing: Listing) -> Table:
     splits = [rows for domain in listing.domains for rows in (domain.pool, domain.test)]
     columns = [np.bincount(listing.labels[s], minlength=len(listing.classes)) for s in splits]
     rows = [[name, *(str(c[label]) for c in columns)] for label, name in enumerate(listing.classes)]
+    depth = [f"16-bit images are read as {listing.bit_depth}-bit."] * (listing.bit_depth > 8)
     return Table(
         f"{len(listing.labels):,} images in {len(listing.domains)} domain(s) ({listing.layout})",
         header=["class", *["pool", "test"] * len(listing.domains)],
         rows=[*rows, ["all", *(str(len(split)) for split in splits)]],
         groups=[("", 1), *((domain.name, 2) for domain in listing.domains)],
-        notes=["Training and validation images come from the pool.", *listing.notes],
+        notes=["Training and validation images come from the pool.", *listing.notes, *depth],
     )
 
 
@@ -56,7 +58,7 @@ def contact_sheet(listing: Listing) -> bytes:
             for line, row in enumerate(rows):
                 images.append(listing.images[domain.pool[row]])
                 corners.append((place * band + line * step, label * step))
-    for place, pixels in decode_all(images, _SIDE):
+    for place, pixels in decode_all(images, _SIDE, listing.bit_depth):
         top, left = corners[place]
         sheet[top : top + _SIDE, left : left + _SIDE] = pixels
 

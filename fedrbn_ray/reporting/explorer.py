@@ -7,10 +7,10 @@ from typing import Any
 
 from fedrbn_ray.config.wording import value_text
 from fedrbn_ray.reporting.labels import method_text
-from fedrbn_ray.reporting.results import Configuration, Results, SeedResult, varied
+from fedrbn_ray.reporting.results import MEASURES, Configuration, Results, SeedResult, varied
 
 _CURVES = {"val_ra": "validation RA", "val_sa": "validation SA", "clean_loss": "clean loss"}
-_SCORES = {"ra": "RA", "sa": "SA", "val_ra": "val RA", "val_sa": "val SA"}
+_SCORES = MEASURES | {"val_ra": "val RA", "val_sa": "val SA"}
 _SCORES |= {"unseen_ra": "unseen RA", "unseen_sa": "unseen SA", "macs": "MACs"}
 
 

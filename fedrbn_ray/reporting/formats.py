@@ -11,11 +11,12 @@ import rich.table
 from rich import box
 from rich.console import Console, JustifyMethod
 
-from fedrbn_ray.reporting.results import Spread
+from fedrbn_ray.reporting.results import Configuration, Spread
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import printable, to_cell
 
 _MOST_GROUPS = 6
+GUESS = "†"
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,22 @@ class Number:
 Entry = str | Number | None  # None is a result that is missing.
 
 
-def score(spread: Spread | None, seeds: int, rivals: Hashable = None) -> Entry:
+def score(spread: Spread | None, seeds: int, rivals: Hashable = None, mark: str = "") -> Entry:
     """One that rests on fewer than the table's `seeds` says so."""
     if spread is None:
         return None
     text = f"{spread.mean:.1f}" + ("" if spread.std is None else f" ± {spread.std:.1f}")
-    return Number(text + (f" (n={spread.seeds})" if spread.seeds < seeds else ""), spread, rivals)
+    text += f" (n={spread.seeds})" if spread.seeds < seeds else ""
+    return Number(text + mark, spread, rivals)
+
+
+def config_score(
+    config: Configuration, spread: Spread | None, seeds: int, *within: object
+) -> Entry:
+    """A model that only guesses is marked, and is never the best."""
+    if config.only_guesses:
+        return score(spread, seeds, mark=GUESS)
+    return score(spread, seeds, (config.task, *within))
 
 
 @dataclass(frozen=True)
@@ -128,7 +139,9 @@ def print_table(console: Console, table: Table) -> None:
         console.print(f"{printable(table.title)}\n")
     console.print(shown)
     if table.notes:
-        console.print("\n" + "\n".join(map(printable, table.notes)))
+        console.print(
+            "\n" + "\n".join(map(printable, filter(None, [table.protocol, *table.notes])))
+        )
 
 
 def to_csv(table: Table) -> str:

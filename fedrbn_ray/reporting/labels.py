@@ -1,11 +1,15 @@
 """The paper's words for methods and settings."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
+from typing import Any
 
 from fedrbn_ray.config.domains import from_column, from_unseen_column, quoted
-from fedrbn_ray.config.schema import OWN
+from fedrbn_ray.config.schema import BUILTIN, OWN, Settings
 from fedrbn_ray.config.wording import scoring_text, value_text
+from fedrbn_ray.datasets.users import cuts
+from fedrbn_ray.reporting.formats import GUESS
 from fedrbn_ray.reporting.results import AT_SETTING, Configuration, varied
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import listed
@@ -26,6 +30,7 @@ _METHODS = {
     "fatbn-carry-view": "FATBN+carry+view",
     "fedrbn-own": "FedRBN-own",
 }
+WORST_RA = "Worst RA: right when clean, under RA's attack, and under one on the nearest classes."
 ROLES = ("AT", "ST", "unseen")
 _SYMBOLS = {"lambda": "λ", "temperature": "T", "epsilon": "ε", "prox_mu": "μ"}
 
@@ -121,6 +126,33 @@ def attack_warnings(configs: Sequence[Configuration]) -> list[str]:
     return [f"{listed([trial for trial, _ in same], 3)}: {same[0][1]}." for same in by_text]
 
 
+def images_text(data: Mapping[str, Any], trials: Sequence[Settings]) -> str:
+    """Names any cut and any resize. `data` is the manifest's."""
+    limits: dict[str, set[int]] = {}
+    for settings, sizes in product(trials, data["domains"].values()):
+        for kind, most in cuts(sizes["pool"], sizes.get("test", 0), settings).items():
+            limits.setdefault(kind, set()).add(most)
+    kinds = [f"{' or '.join(f'{n:,}' for n in sorted(limits[kind]))} {kind}" for kind in limits]
+    texts = [f"cut to {_and(kinds)} images a domain"] if kinds else []
+    side, sides = trials[0].image_size, sorted({*(data.get("sides") or ())})
+    if sides and sides != [side]:
+        texts.append(f"resized to {side} pixels a side from {' to '.join(map(str, sides))}")
+    elif not sides and trials[0].data != BUILTIN:
+        texts.append(f"read at {side} pixels a side")
+    if 8 < data["bit_depth"] < 16:
+        texts.append(f"read as {data['bit_depth']}-bit")
+    return ", ".join(texts)
+
+
+def images_of(configs: Sequence[Configuration]) -> str:
+    seeds = [next(iter(config.by_seed.values())) for config in configs]
+    return images_text(seeds[0].run.manifest["data"], [s.run.settings(s.trial) for s in seeds])
+
+
+def _and(texts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(texts[:-1]), texts[-1]]))
+
+
 def study_text(*configs: Configuration) -> str:
     return "; ".join(map(_setting_text, grouped(configs, lambda config: config.setting)))
 
@@ -133,11 +165,27 @@ def _setting_text(configs: Sequence[Configuration]) -> str:
         data += f", with {listed(turns, 6)} unseen in turn"
     elif turns != ["none"]:
         data += f", with {turns[0]} unseen"
+    if images := images_of(configs):
+        data += f", {images}"
     tested = "" if test_set == "share" else f", test set {test_set}"
     return f"{data}{tested}, {scoring_text(attack)}, threat model {threat_model}"
 
 
-def threat_notes(configs: Sequence[Configuration]) -> list[str]:
+def caveats(configs: Sequence[Configuration]) -> list[str]:
+    """What a reader of any table or figure of these must know."""
+    names = variant_names(configs)
+    guesses = [
+        f"{names[c]} ({majority.mean:.1f})"
+        for c in configs
+        if c.only_guesses and (majority := c.spread("majority_sa"))
+    ]
+    note = f"{GUESS} No better than always giving the commonest class, whose SA is in brackets: "
+    return [f"{note}{listed([*dict.fromkeys(guesses)], 6)}."] * bool(guesses) + _threat_notes(
+        configs
+    )
+
+
+def _threat_notes(configs: Sequence[Configuration]) -> list[str]:
     released = [config for config in configs if config.settings["threat_model"] == "released"]
     if any(config.settings["normalize"] != "none" for config in released):
         return [

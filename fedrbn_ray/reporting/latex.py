@@ -17,7 +17,7 @@ _ESCAPES = (
     | {char: f"{{{char}}}" for char in "[]*"}  # After a line's end they would be its options.
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "-": "-{}"}
-    | {"±": r"$\pm$", "×": r"$\times$", "∞": r"$_\infty$"}
+    | {"±": r"$\pm$", "×": r"$\times$", "∞": r"$_\infty$", "†": r"$^\dagger$"}
     | {char: f"$\\{name}$" for char, name in _GREEK.items()}
 )
 _ROWS_A_PAGE = 36

@@ -6,17 +6,18 @@ from typing import Any
 
 from fedrbn_ray.config.catalogue import benchmark_of
 from fedrbn_ray.reporting import published as paper
-from fedrbn_ray.reporting.formats import Entry, Number, Table, score
+from fedrbn_ray.reporting.formats import Entry, Number, Table, config_score
 from fedrbn_ray.reporting.labels import (
+    WORST_RA,
     at_share,
     at_text,
+    caveats,
     method_name,
     setting_texts,
-    threat_notes,
     variant_names,
 )
 from fedrbn_ray.reporting.published import Row, column_of, row_of
-from fedrbn_ray.reporting.results import AT_SETTING, Configuration, varied
+from fedrbn_ray.reporting.results import AT_SETTING, Configuration, measures, varied
 from fedrbn_ray.utils.grouping import grouped
 
 _Labels = Callable[[Row, list[str]], list[str]]
@@ -56,7 +57,7 @@ def _table(
         return None
     # Any other data has the rows of Digits, for their order.
     theirs = paper.published(kind, benchmark_of(configs[0].domains) or "digits")
-    measures = ["RA", "SA", "T"] if kind == "benchmark" else ["RA", "SA"]
+    shown = measures(configs) | ({"tera_macs": "T"} if kind == "benchmark" else {})
     headings = _headings(configs)
     columns = [column for column in headings if column in map(column_of, configs)]
     seeds = max(len(config.finished) for config in configs)
@@ -67,24 +68,26 @@ def _table(
     in_order.sort(key=lambda config: config.name.place if config.name else inf)
     others = set(varied(configs)) - {*AT_SETTING, "method", "lambda", "test_bn"}
     for same_row in grouped(in_order, row_of):
-        row, shown = row_of(same_row[0]), False
+        row, credited = row_of(same_row[0]), False
         for variant in grouped(same_row, lambda config: config.values([*others, "test_bn"])):
             by_column = {column_of(config): config for config in variant}
-            ours = [_ours(by_column.get(column), m, seeds) for column in columns for m in measures]
+            ours = [_ours(by_column.get(column), m, seeds) for column in columns for m in shown]
             uniform = {"weights"} if variant[0].settings["weights"] == "uniform" else set()
             label = labels(row, setting_texts(variant[0], others | uniform))
             if variant[0].name and kind == "benchmark":
                 label = [variant_names(configs)[variant[0]]]
             rows.append([*label, "ours", *ours])
-            if (lines := theirs.get(row)) and not shown and paper.follows_the_paper(variant[0]):
-                figures = [_theirs(lines[column], m) for column in columns for m in measures]
+            if (lines := theirs.get(row)) and not credited and paper.follows_the_paper(variant[0]):
+                figures = [_theirs(lines[column], m) for column in columns for m in shown]
                 rows.append([*labels(row, []), "published", *figures])
-                shown = True
+                credited = True
 
     over_seeds = f"as the mean ± standard deviation over {seeds} seeds"
     spread = over_seeds if seeds > 1 else "of one seed"
     notes = [f"RA, SA: test accuracy in percent, attacked and clean, {spread}."]
-    if "T" in measures:
+    if "worst_ra" in shown:
+        notes.append(WORST_RA)
+    if "tera_macs" in shown:
         notes.append("T: 1e12 MACs a round, counted as the paper does.")
     for column in columns:
         who = dict.fromkeys(at_text(config) for config in configs if column_of(config) == column)
@@ -93,9 +96,9 @@ def _table(
     absent = sum((row, column) not in run for row in theirs for column in headings)
     if absent and any(map(paper.follows_the_paper, configs)):
         notes.append(f"{absent} of the paper's {3 * len(theirs)} entries have no result of ours.")
-    notes += [*paper.comparison_notes(configs), *threat_notes(configs)]
-    groups = [("", len(header) + 1), *((headings[column], len(measures)) for column in columns)]
-    names = [*header, "source", *measures * len(columns)]
+    notes += [*paper.comparison_notes(configs), *caveats(configs)]
+    groups = [("", len(header) + 1), *((headings[column], len(shown)) for column in columns)]
+    names = [*header, "source", *[*shown.values()] * len(columns)]
     return Table(kind.capitalize(), names, rows, groups, notes, labels=len(header) + 1)
 
 
@@ -105,8 +108,8 @@ def _headings(configs: Sequence[Configuration]) -> dict[str, str]:
 
 
 def _ours(config: Configuration | None, measure: str, seeds: int) -> Entry:
-    if config and measure != "T":
-        return score(config.spread(measure.lower()), seeds, config.task)
+    if config and measure != "tera_macs":
+        return config_score(config, config.spread(measure), seeds)
     if not (config and (macs := config.spread("paper_macs"))):
         return None
     tera = macs.mean / 1e12
@@ -114,5 +117,4 @@ def _ours(config: Configuration | None, measure: str, seeds: int) -> Entry:
 
 
 def _theirs(line: dict[str, Any], measure: str) -> Entry:
-    text = line["tera_macs" if measure == "T" else measure.lower()]
-    return Number(text, float(text))
+    return Number(line[measure], float(line[measure])) if measure in line else None

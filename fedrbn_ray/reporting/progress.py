@@ -70,7 +70,8 @@ class Progress(Observer):
         scores = []
         for bn, tested in report.tests.items():
             which = f" ({bn})" if len(report.tests) > 1 else ""
-            scores.append(f"RA {tested.test.ra:.1f}, SA {tested.test.sa:.1f}{which}")
+            worst = f", worst {tested.others['worst_ra']:.1f}" if tested.others else ""
+            scores.append(f"RA {tested.test.ra:.1f}{worst}, SA {tested.test.sa:.1f}{which}")
         self._end(trial, "; ".join(scores))
 
     def on_notice(self, trial: Trial, notice: str) -> None:

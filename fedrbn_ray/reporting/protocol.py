@@ -9,12 +9,13 @@ from fedrbn_ray.reporting.formats import Table
 from fedrbn_ray.reporting.labels import (
     at_place,
     at_text,
+    caveats,
+    images_of,
     method_text,
     study_text,
-    threat_notes,
     unseen_domains,
 )
-from fedrbn_ray.reporting.results import Configuration
+from fedrbn_ray.reporting.results import Configuration, measures
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import listed
 
@@ -29,8 +30,6 @@ _WORDS = {
     "lambda": "λ =",
     "prox_mu": "μ =",
     "clip_norm": "a calibration gradient clipped at",
-    "max_train": "limit on a domain's training images,",
-    "max_test": "limit on a domain's test images,",
 }
 _AFTER_THE_VALUE = {
     "weights": "weights on the AT users' statistics",
@@ -134,7 +133,7 @@ def setup_text(configs: Sequence[Configuration]) -> str:
     sentences += [f"Other settings: {'; '.join(others)}."] if others else []
     said = (seed.result["notes"] for config in configs for seed in config.finished)
     sentences += [f"In some runs, {n}." for n in dict.fromkeys(said) if isinstance(n, str)]
-    return " ".join([*sentences, _software(configs), *threat_notes(configs)])
+    return " ".join([*sentences, _software(configs), *caveats(configs)])
 
 
 def _data(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
@@ -144,6 +143,9 @@ def _data(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
         f"We use {data}, with {_count([len(first.domains)], 'domain')} "
         f"({listed(first.domains)}) and {len(first.classes)} classes, at {side}×{side} pixels."
     )
+    if changes := images_of(configs):
+        yield f"The images are {changes}."
+    value.told |= {"pool_images", "max_train", "max_val", "max_test"}
     images = (n for seed in seeds for n in seed.trained_users["train_images"])
     yield (
         f"A domain is divided among {_count([value('users_per_domain')], 'user')}, who have "
@@ -206,13 +208,17 @@ def _testing(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
         f"clean (SA) and under {_either(scoring_text(config.attack) for config in configs)} (RA), "
         "and scores are means over users."
     )
+    if "worst_ra" in measures(configs):
+        yield (
+            "Worst RA counts the images that are right, and that survive both this attack and "
+            "targeted PGD on the margin to each of their nearest classes."
+        )
     value.told |= {"eval_attack", "eval_attack_steps", "eval_step_size", "eval_epsilon"}
     value.told.add("eval_every")
     if every := [c.settings["eval_every"] for c in configs if c.settings["eval_every"]]:
         often = "round" if {*every} == {1} else _count(every, "round")
-        most = "" if value("max_val") == "all" else f" ({value('max_val')} images at most)"
         yield (
-            f"A share of {value('val_ratio')} of each domain's training pool{most} is held out, "
+            f"A share of {value('val_ratio')} of each domain's training pool is held out, "
             f"and used for validation every {often}."
         )
     yield _tested_round(configs)

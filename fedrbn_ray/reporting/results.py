@@ -21,11 +21,13 @@ from fedrbn_ray.runs.layout import FILE_DIGESTS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.utils.files import expanded
 from fedrbn_ray.utils.grouping import grouped
+from fedrbn_ray.utils.paths import ShortPaths
 from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.source import SOURCE
 from fedrbn_ray.utils.text import listed
 
 AT_SETTING = ("at_ratio", "at_domains")
+MEASURES = {"ra": "RA", "worst_ra": "worst RA", "sa": "SA"}  # By column.
 
 _some = partial(listed, most=6)
 _jobs_of = lru_cache(8)(stored_jobs)
@@ -72,7 +74,7 @@ class SeedResult:
 
     @cached_property
     def by_domain_and_role(self) -> dict[Any, Any]:
-        return self.users.groupby(["domain", "role"])[["ra", "sa"]].mean().to_dict("index")
+        return self.users.groupby(["domain", "role"])[[*MEASURES]].mean().to_dict("index")
 
     @property
     def jobs(self) -> list[Job]:
@@ -123,6 +125,18 @@ class Configuration:
 
     def spread(self, column: str) -> Spread | None:
         return Spread.of([outcome.result.get(column, nan) for outcome in self.finished])
+
+    @property
+    def only_guesses(self) -> bool:
+        """Whether always giving the commonest class would score as well."""
+        sa, majority = self.spread("sa"), self.spread("majority_sa")
+        return bool(sa and majority and sa.mean <= majority.mean + 1e-9)
+
+    @property
+    def imbalanced(self) -> bool:
+        """Whether the commonest class has clearly more than an even share."""
+        even, majority = 100 / len(self.classes), self.spread("majority_sa")
+        return bool(majority and majority.mean > min(1.5 * even, even + 10))
 
     @property
     def validation(self) -> float | None:
@@ -191,6 +205,12 @@ def over_unseen_domains(configs: Iterable[Configuration]) -> list[list[Configura
     return grouped(configs, rest)
 
 
+def measures(configs: Sequence[Configuration]) -> dict[str, str]:
+    """Returns those that any of them has. Runs from before 0.8 lack worst RA."""
+    known = any(config.spread("worst_ra") for config in configs)
+    return {name: text for name, text in MEASURES.items() if known or name != "worst_ra"}
+
+
 def varied(configs: Sequence[Configuration]) -> list[str]:
     """The settings that tell these configurations apart."""
     names = configs[0].settings if configs else ()
@@ -223,13 +243,12 @@ def gather(folders: Sequence[str | Path]) -> Results:
                     repeats.append((first, outcome))
     in_order = list(configs.values())
     names = dict.fromkeys(name for config in in_order for name in config.settings)
+    stored = [value for r in runs for t in r.trials.values() for value in t["settings"].values()]
+    short = ShortPaths([*stored, *(run.manifest.get("directory") for run in runs)])
     for config in in_order:  # Methods have settings of their own.
-        config.settings = names | config.settings
-    return Results(
-        runs,
-        in_order,
-        _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order) + _without_effect(in_order),
-    )
+        config.settings = names | short.within(config.settings)
+    remarks = _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order)
+    return Results(runs, in_order, [*map(short, remarks + _without_effect(in_order))])
 
 
 def _data_names(runs: Sequence[StoredRun]) -> list[str]:

@@ -1,6 +1,7 @@
 """All that one seed of a configuration was scored on, image by image where that is stored."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from math import isfinite
 from statistics import fmean
 from typing import Any
 
@@ -9,41 +10,53 @@ from numpy.typing import NDArray
 
 from fedrbn_ray.config.attack import Attack
 from fedrbn_ray.config.wording import attack_text
+from fedrbn_ray.federated.reports import Outcome
 from fedrbn_ray.reporting.corruptions import corruptions_text
-from fedrbn_ray.reporting.results import SeedResult
+from fedrbn_ray.reporting.results import MEASURES, SeedResult
 from fedrbn_ray.reporting.uncertainty import Sample, UserImages
 from fedrbn_ray.runs.jobs import Job
 from fedrbn_ray.utils.grouping import grouped
 
 _Right = Mapping[int, NDArray[Any]]  # By user.
+_FLAGS = {"ra": "attacked", "worst_ra": "worst", "sa": "clean"}
 
 
 def samples(seed: SeedResult, own: Attack) -> dict[str, Sample]:
-    """By measure: RA, SA, and each attack of `evaluate` other than the run's `own`."""
+    """By measure: RA, worst RA, SA, and each attack of `evaluate` other than the run's `own`."""
     users, stored = seed.users, seed.run.outcomes(seed.trial, seed.test_bn)
     domains = dict(zip(users["user"], users["domain"], strict=True))
     unseen = users["role"] == "unseen"
-    found = {}
+    found, units = {}, _units(seed.run.manifest["data"])
+    known = {name: text for name, text in MEASURES.items() if isfinite(seed.result[name])}
     for who, ids in {"": users["user"][~unseen], "unseen ": users["user"][unseen]}.items():
         if ids.empty:
             continue
         measures = dict(_evaluated(seed, own))
         if stored:
-            by_user = dict(enumerate(stored.by_user))
-            ra, sa = ({k: getattr(by_user[k], n) for k in ids} for n in ("attacked", "clean"))
-            for name, right in ({"RA": ra, "SA": sa} | measures).items():
-                rows = {k: by_user[k].images[: len(right[k])] for k in ids}
+            own_test = {text: _flags(stored.by_user, name, ids) for name, text in known.items()}
+            for name, right in (own_test | measures).items():
+                rows = {k: units(stored.by_user[k].images[: len(right[k])]) for k in ids}
                 found[who + name] = Sample.of(
                     [UserImages(domains[k], rows[k], right[k]) for k in ids]
                 )
         else:
-            scores = {name.upper(): seed.result[name] for name in ("ra", "sa") if not who}
-            scores |= {n.upper(): seed.result[f"unseen_{n}"] for n in ("ra", "sa") if who}
+            scores = {text: seed.result[who.replace(" ", "_") + n] for n, text in known.items()}
             scores |= {
                 n: 100 * fmean(right[k].mean() for k in ids) for n, right in measures.items()
             }
             found |= {who + name: Sample(score) for name, score in scores.items()}
     return found
+
+
+def _flags(outcomes: Sequence[Outcome], measure: str, users: Iterable[int]) -> _Right:
+    return {k: getattr(outcomes[k], _FLAGS[measure]) for k in users}
+
+
+def _units(data: Mapping[str, Any]) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    """Returns the map from rows to independent draws. A patient's images are only one."""
+    if not (sizes := data.get("groups")):
+        return lambda rows: rows
+    return np.arange(len(sizes)).repeat(sizes).take
 
 
 def _evaluated(seed: SeedResult, own: Attack) -> Iterator[tuple[str, _Right]]:

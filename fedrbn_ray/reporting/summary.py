@@ -5,16 +5,17 @@ from math import nan
 from typing import Any
 
 from fedrbn_ray.config.wording import scoring_text, value_text
-from fedrbn_ray.reporting.formats import Entry, Number, Table, score
+from fedrbn_ray.reporting.formats import Entry, Number, Table, config_score
 from fedrbn_ray.reporting.labels import (
+    WORST_RA,
     at_text,
     attack_warnings,
+    caveats,
     macs_text,
     study_text,
-    threat_notes,
 )
 from fedrbn_ray.reporting.protocol import protocol_text
-from fedrbn_ray.reporting.results import Configuration, SeedResult, Spread, varied
+from fedrbn_ray.reporting.results import Configuration, SeedResult, Spread, measures, varied
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.grouping import grouped
 
@@ -41,6 +42,11 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
     unseen = any(config.unseen_users for config in configs)
     at_users = {at_text(config) for config in configs}
     attacks = {scoring_text(config.attack) for config in configs}
+    columns = measures(configs)
+    if unseen:
+        columns |= {f"unseen_{name}": f"unseen {text}" for name, text in columns.items()}
+    if balanced := any(config.imbalanced or config.only_guesses for config in configs):
+        columns |= {"balanced_ra": "balanced RA", "balanced_sa": "balanced SA"}
 
     rows = []
     for config in configs:
@@ -51,9 +57,7 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
             row["attack"] = scoring_text(config.attack)
         if several_seeds:
             row["seeds"] = str(len(config.finished))
-        row |= {name.upper(): score(config.spread(name), 1, config.task) for name in ("ra", "sa")}
-        for name in ("ra", "sa") if unseen else ():
-            row[f"unseen {name.upper()}"] = score(config.spread(f"unseen_{name}"), 1, config.task)
+        row |= {text: config_score(config, config.spread(n), 1) for n, text in columns.items()}
         if validated:
             val = config.validation
             star = "*" if config in best else ""
@@ -67,6 +71,10 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
     notes = [f"RA, SA: test accuracy in percent, attacked and clean{spread}."]
     if len(attacks) == 1:
         notes[0] += f" The attack is {min(attacks)}."
+    if "worst_ra" in columns:
+        notes.append(WORST_RA)
+    if balanced:
+        notes.append("Balanced: the mean over classes, in which a rare one counts as much as any.")
     notes.append("MACs: per round. Paper MACs: as FedRBN's paper counts them.")
     if unseen:
         notes.append("Unseen users never trained, and are in no other column.")
@@ -84,7 +92,7 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
     body = [list(row.values()) for row in rows]
     how = protocol_text(configs, spreads=False, users=len(at_users) > 1)
     protocol = f"On {study_text(*configs)}. {how}"
-    return Table(title, [*rows[0]], body, notes=notes + threat_notes(configs), protocol=protocol)
+    return Table(title, [*rows[0]], body, notes=notes + caveats(configs), protocol=protocol)
 
 
 def _best(configs: Sequence[Configuration]) -> list[Configuration]:
@@ -112,10 +120,10 @@ def evaluation_table(study: Sequence[Configuration]) -> Table | None:
             spreads = [Spread.of([r[s] for r in found.values()]) for s in ("ra", "sa", "worst_ra")]
             first, *others = {row["worst_of"] for row in found.values()}
             of = None if others or not first else numbers.setdefault(first, f"({len(numbers) + 1})")
-            ra, sa = (score(spread, seeds, (config.task, attack)) for spread in spreads[:2])
-            worst = score(spreads[2], seeds, (config.task, attack, of)) if of else None
+            ra, sa = (config_score(config, spread, seeds, attack) for spread in spreads[:2])
+            worst = config_score(config, spreads[2], seeds, attack, of) if of else None
             unseen = (Spread.of([r.get(name, nan) for r in found.values()]) for name in more)
-            last = (score(spread, seeds, (config.task, attack)) for spread in unseen)
+            last = (config_score(config, spread, seeds, attack) for spread in unseen)
             rows.append([*setting_labels(config, shown), *attack, ra, sa, worst, of, *last])
     if not rows:
         return None
@@ -125,7 +133,7 @@ def evaluation_table(study: Sequence[Configuration]) -> Table | None:
     title = "Other attacks, on the models from"
     header = [*shown, "attack", "images a user", "RA", "SA", "worst RA", "of"]
     header += ["unseen RA" for _ in more]
-    return Table(title, header, rows, notes=notes + threat_notes(study), labels=len(shown) + 1)
+    return Table(title, header, rows, notes=notes + caveats(study), labels=len(shown) + 1)
 
 
 def trial_table(trials: Sequence[Trial]) -> Table:

@@ -6,18 +6,17 @@ from statistics import fmean
 
 import pandas as pd
 
-from fedrbn_ray.reporting.formats import Entry, Table, score
+from fedrbn_ray.reporting.formats import Entry, Table, config_score
 from fedrbn_ray.reporting.labels import (
     ROLES,
     at_text_over,
-    threat_notes,
+    caveats,
     unseen_domains,
     variant_names,
 )
-from fedrbn_ray.reporting.results import Configuration, Spread, over_unseen_domains
+from fedrbn_ray.reporting.results import Configuration, Spread, measures, over_unseen_domains
 from fedrbn_ray.reporting.summary import setting_labels, shown_settings
 
-_SCORES = ("ra", "sa")
 _Part = Callable[[pd.DataFrame, str], float]
 
 
@@ -37,26 +36,28 @@ _PARTS: dict[str, _Part] = {
 def user_table(study: Sequence[Configuration]) -> Table | None:
     if not (configs := [config for config in study if config.finished]):
         return None
-    seeds, rows = max(len(config.finished) for config in configs), []
+    seeds, rows, shown = max(len(config.finished) for config in configs), [], measures(configs)
     unseen = ["unseen"] if any(config.unseen_users for config in configs) else []
     all_labels = _labels([[config] for config in configs], variant_names(study))
     for config, labels in zip(configs, all_labels, strict=True):
         row: list[Entry] = [*labels]
-        for column in _SCORES:
+        for column in shown:
             users = [seed.trained_users for seed in config.finished]
             spreads = [Spread.of([part(u, column) for u in users]) for part in _PARTS.values()]
             spreads += [config.spread(f"unseen_{column}") for _ in unseen]
-            row += [score(spread, seeds, config.task) for spread in spreads]
+            row += [config_score(config, spread, seeds) for spread in spreads]
         rows.append(row)
     parts = [*_PARTS, *unseen]
     header = ["method", "users"][: len(labels)]
-    groups = [("", len(header)), ("RA", len(parts)), ("SA", len(parts))]
+    groups = [("", len(header)), *((text, len(parts)) for text in shown.values())]
     notes = [
         "Test accuracy in percent. The worst domain and user are those of each seed, among the "
         "users who train. On few test images, the worst user is partly the unluckiest.",
-        *threat_notes(study),
+        *caveats(study),
     ]
-    return Table("Accuracy by kind of user", header + 2 * parts, rows, groups, notes, len(header))
+    return Table(
+        "Accuracy by kind of user", header + len(shown) * parts, rows, groups, notes, len(header)
+    )
 
 
 def _labels(
@@ -74,23 +75,23 @@ def unseen_table(setting: Sequence[Configuration]) -> Table | None:
     mean, held_out = len(turns) > 1, any(config.settings["unseen_ratio"] for config in configs)
     sides = over_unseen_domains(configs)
     labels = _labels(sides, variant_names(configs, besides=["unseen_domains"]))
-    seeds, rows = max(len(config.finished) for config in configs), []
+    seeds, rows, shown = max(len(config.finished) for config in configs), [], measures(configs)
     for side, label in zip(sides, labels, strict=True):
         own = [[c for c in side if c.settings["unseen_domains"] == turn] for turn in turns]
         whole = [each[0] for each in own] if all(own) else []
         columns = [(each, True) for each in ([*own, whole] if mean else own)]
         columns += [(whole if unseen_domains(side[0]) else side, False)] if held_out else []
         scores = (
-            score(_unseen_mean(each, left_out, name), seeds, each[0].task) if each else None
-            for (each, left_out), name in product(columns, _SCORES)
+            config_score(each[0], _unseen_mean(each, left_out, name), seeds) if each else None
+            for (each, left_out), name in product(columns, shown)
         )
         rows.append([*label, *scores])
     header = ["method", "users"][: len(labels[0])]
     headings = [*turns, *(["mean"] if mean else []), *(["training domains"] if held_out else [])]
-    groups = [("", len(header)), *((heading, 2) for heading in headings)]
+    groups = [("", len(header)), *((heading, len(shown)) for heading in headings)]
     notes = ["Test accuracy in percent of the users who never trained, by their domain."]
-    names = header + ["RA", "SA"] * len(headings)
-    return Table("Unseen users", names, rows, groups, notes + threat_notes(configs), len(header))
+    names = header + [*shown.values()] * len(headings)
+    return Table("Unseen users", names, rows, groups, notes + caveats(configs), len(header))
 
 
 def _unseen_mean(side: Sequence[Configuration], left_out: bool, column: str) -> Spread | None:
@@ -114,18 +115,19 @@ def role_spread(config: Configuration, domain: str, role: str, column: str) -> S
 
 def domain_table(study: Sequence[Configuration]) -> Table | None:
     shown, domains = shown_settings(study), study[0].domains
+    scored = measures(study)
     seeds = max(len(config.finished) for config in study)
     rows = []
     for config in study:
         for role in ROLES:
-            spreads = [role_spread(config, d, role, name) for d in domains for name in _SCORES]
+            spreads = [role_spread(config, d, role, name) for d in domains for name in scored]
             if any(spreads):
-                scores = (score(spread, seeds, (config.task, role)) for spread in spreads)
+                scores = (config_score(config, spread, seeds, role) for spread in spreads)
                 rows.append([*setting_labels(config, shown), role, *scores])
     if not rows:
         return None
     title = "AT users beside ST users, by domain"
-    header = [*shown, "users", *["RA", "SA"] * len(domains)]
-    groups = [("", len(shown) + 1), *((domain, 2) for domain in domains)]
-    notes = ["Test accuracy in percent. A dash: the domain has no such user.", *threat_notes(study)]
+    header = [*shown, "users", *[*scored.values()] * len(domains)]
+    groups = [("", len(shown) + 1), *((domain, len(scored)) for domain in domains)]
+    notes = ["Test accuracy in percent. A dash: the domain has no such user.", *caveats(study)]
     return Table(title, header, rows, groups, notes, labels=len(shown) + 1)

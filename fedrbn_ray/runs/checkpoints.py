@@ -17,6 +17,7 @@ from fedrbn_ray.runs.migrations import completed
 from fedrbn_ray.runs.store import Store
 from fedrbn_ray.utils.errors import StorageError
 from fedrbn_ray.utils.files import PARTIAL
+from fedrbn_ray.utils.paths import without_paths
 from fedrbn_ray.utils.source import source_digest
 
 
@@ -28,13 +29,13 @@ def release() -> str:
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:
     """A run may be extended, and its data and partition may move: the manifest has digests."""
-    return completed(settings) | dict.fromkeys(("rounds", "data", "partition"))
+    return without_paths(completed(settings)) | dict.fromkeys(("rounds", "data", "partition"))
 
 
 class Checkpoints:
     def __init__(self, store: Store, folder: str, settings: Settings, fingerprint: str) -> None:
         self._store, self._folder = store, f"{folder}/{CHECKPOINTS}"
-        self._settings = settings.model_dump(mode="json")
+        self._settings = without_paths(settings.model_dump(mode="json"))
         self._fingerprint = fingerprint
         self._newest: str | None = None
         self._due = 0.0

@@ -13,6 +13,7 @@ from fedrbn_ray.federated.reports import SERVER
 from fedrbn_ray.runs.layout import COLUMNS, MANIFEST
 from fedrbn_ray.runs.store import Folder, Store, storage_errors
 from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.paths import ShortPaths
 from fedrbn_ray.utils.text import from_cell, to_cell
 
 Row = dict[str, Any]
@@ -40,7 +41,8 @@ def csv_rows(content: bytes) -> list[Row]:
 
 
 class RunFiles:
-    def __init__(self, path: Path, remote: Store | None) -> None:
+    def __init__(self, path: Path, remote: Store | None, short: ShortPaths) -> None:
+        self._short = short
         self.path, self._local, self._remote = path, Folder(path), remote
         self._columns = {name: list(each) for name, each in COLUMNS.items()}  # Methods add some.
         self.store = remote or self._local
@@ -52,7 +54,7 @@ class RunFiles:
         self.upload(name)
 
     def write_rows(self, name: str, rows: Iterable[Row]) -> None:
-        rows = list(rows)
+        rows = [*map(self._short.within, rows)]
         self._columns[name] += self._new_columns(name, rows)
         self.write(name, csv_bytes(self._columns[name], rows))
 
@@ -62,7 +64,7 @@ class RunFiles:
             return
         path = self.path / name
         with storage_errors("write", path), path.open("ab") as file:
-            file.write(csv_bytes(self._columns[name], rows, header=False))
+            file.write(csv_bytes(self._columns[name], map(self._short.within, rows), header=False))
             file.flush()
             os.fsync(file.fileno())
         self.upload(name)

@@ -31,9 +31,10 @@ _RESULTS = """ra sa val_ra val_sa macs paper_macs users at_users tested_round te
     threat_model notes precision label_skew label_concentration classes_per_user local_epochs
     lr_schedule momentum weight_decay"""
 _ROUNDS = "round train_seconds clean_loss adv_loss calibration_loss val_ra val_sa epoch_seconds"
-UNSEEN_COLUMNS = ["unseen_users", "unseen_ra", "unseen_sa"]
+LATER_SCORES = ["unseen_users", "unseen_ra", "unseen_sa"]
+LATER_SCORES += ["worst_ra", "unseen_worst_ra", "balanced_ra", "balanced_sa", "majority_sa"]
 COLUMNS = {
-    RESULTS: list(dict.fromkeys([*KEY, *_RESULTS.split(), *Settings.names(), *UNSEEN_COLUMNS])),
+    RESULTS: list(dict.fromkeys([*KEY, *_RESULTS.split(), *Settings.names(), *LATER_SCORES])),
     ROUNDS: [*KEY, *_ROUNDS.split()],
     USERS: [*KEY, "test_bn", *UserReport._fields],
 }

@@ -2,19 +2,20 @@
 
 import json
 import platform
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path, PurePath
 from typing import Any
 
 from fedrbn_ray.config.schema import Settings
-from fedrbn_ray.datasets.dataset import Dataset, Domain
+from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.runs.layout import FORMAT_VERSION, MANIFEST
 from fedrbn_ray.runs.migrations import (
     completed,
     completed_point,
+    keep_old_defaults,
     quote_at_domains,
 )
 from fedrbn_ray.utils.errors import InputError
@@ -24,8 +25,16 @@ _PACKAGES = ["fedrbn-ray", "torch", "torchvision", "ray", "numpy"]
 _PACKAGES += ["pillow", "matplotlib", "mlxtend", "scikit-learn"]  # These shape the images.
 
 
-def domain_sizes(domains: Sequence[Domain]) -> dict[str, dict[str, int]]:
-    return {d.name: {"pool": len(d.pool), "test": len(d.test)} for d in domains}
+def data_facts(listing: Listing) -> dict[str, Any]:
+    return {
+        "layout": listing.layout,
+        "notes": list(listing.notes),
+        "classes": list(listing.classes),
+        "domains": {d.name: {"pool": len(d.pool), "test": len(d.test)} for d in listing.domains},
+        "groups": [size for domain in listing.domains for size in domain.groups],
+        "sides": listing.sides,
+        "bit_depth": listing.bit_depth,
+    }
 
 
 def provenance(
@@ -37,13 +46,7 @@ def provenance(
         "arguments": arguments,
         "directory": str(Path.cwd()),
         "packages": versions | {SOURCE: source_digest()},
-        "data": {
-            "fingerprint": dataset.fingerprint(),
-            "layout": listing.layout,
-            "notes": list(listing.notes),
-            "classes": list(listing.classes),
-            "domains": domain_sizes(dataset.domains),
-        },
+        "data": {"fingerprint": dataset.fingerprint(), **data_facts(listing)},
         "hardware": {"platform": platform.platform(), **hardware},
     }
 
@@ -74,6 +77,7 @@ def parse_manifest(content: bytes, folder: object) -> dict[str, Any]:
             _need(trial["points"], "test_bn")
             _need([each["settings"] for each in [trial, *trial["points"]]], *Settings.names())
             quote_at_domains(trial, list(manifest["data"]["domains"]))
+        keep_old_defaults(manifest)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{folder}/{MANIFEST} is not the manifest of a run: {cause}") from None

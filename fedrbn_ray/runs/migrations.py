@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fedrbn_ray.config.domains import parse_selection, selected, to_column
-from fedrbn_ray.config.schema import MAKES_USERS, Settings, switched_off
+from fedrbn_ray.config.presets import PRESETS
+from fedrbn_ray.config.schema import BUILTIN, MAKES_USERS, Settings, switched_off
 from fedrbn_ray.runs.files import Row
 from fedrbn_ray.runs.layout import COLUMNS, RESULTS
 
@@ -16,6 +17,7 @@ _LATER_OWN: dict[str, dict[str, Any]] = {
     "sfat": {"method.rank": "previous"},
     "calfat": {"method.scale": 1.0, "method.absent": 0},
 }
+_OLD_PRESETS = {"cifar10-calfat": {"label_skew": "dirichlet"}}
 
 
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,6 +37,17 @@ def with_later_settings(read: Mapping[str, Any]) -> dict[str, Any]:
 def completed_point(settings: Mapping[str, Any]) -> dict[str, Any]:
     own = _LATER_OWN.get(settings["method"], {})
     return with_later_settings(settings) | {k: v for k, v in own.items() if k not in settings}
+
+
+def keep_old_defaults(manifest: dict[str, Any]) -> None:
+    """A run from before 0.8 goes on as it began, but stores no more of its user's images."""
+    if "preset_values" in manifest:
+        return
+    preset = manifest.setdefault("preset", "quick")
+    manifest["preset_values"] = PRESETS[preset] | _OLD_PRESETS.get(preset, {})
+    manifest["data"] |= {"bit_depth": 16, "keeps_repeats": True}
+    if any(trial["settings"]["data"] != BUILTIN for trial in manifest["trials"].values()):
+        manifest["example_images"] = 0
 
 
 def quote_at_domains(trial: Mapping[str, Any], domains: Sequence[str]) -> None:

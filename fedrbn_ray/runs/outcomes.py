@@ -11,6 +11,8 @@ from fedrbn_ray.federated.reports import Example, Outcome, Tested
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.grouping import grouped
 
+_FLAGS = ("clean", "attacked", "worst")
+
 
 class Outcomes(NamedTuple):
     """Of one test-time BN."""
@@ -31,7 +33,7 @@ def outcomes_file(tests: Mapping[str | None, Tested], examples: int) -> bytes:
     images = np.concatenate([outcomes[users[0]].images for users in sets])
     arrays: dict[str, Any] = {"images": images, "start": start, "count": count}
     for bn, tested in tests.items():
-        for name in ("clean", "attacked"):
+        for name in _FLAGS:
             flags = [getattr(each, name) for each in tested.outcomes]
             arrays[_key(bn, name)] = np.concatenate(flags)
         shown = {k: each.example for k, each in enumerate(tested.outcomes) if each.example}
@@ -44,6 +46,19 @@ def outcomes_file(tests: Mapping[str | None, Tested], examples: int) -> bytes:
     return file.getvalue()
 
 
+def with_fewer_examples(content: bytes, most: int) -> bytes | None:
+    """Returns None if the file has no more than that."""
+    with np.load(io.BytesIO(content)) as stored:
+        arrays = dict(stored)
+    if not (more := [name for name in arrays if "example_" in name and len(arrays[name]) > most]):
+        return None
+    for name in more:
+        examples = arrays.pop(name)
+        arrays |= {name: examples[:most]} if most else {}
+    np.savez_compressed(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
 def read_outcomes(content: bytes, bn: str | None, ra: Sequence[float], path: str) -> Outcomes:
     """`ra` has each user's, as users.csv gives it."""
     try:
@@ -51,8 +66,13 @@ def read_outcomes(content: bytes, bn: str | None, ra: Sequence[float], path: str
             images, start, count = arrays["images"], arrays["start"], arrays["count"]
             rows = [images[first : first + n] for first, n in zip(start, count, strict=True)]
             ends = count.cumsum()[:-1]
-            flags = (np.split(arrays[_key(bn, name)], ends) for name in ("clean", "attacked"))
-            by_user = [Outcome(*each) for each in zip(rows, *flags, strict=True)]
+            flags: dict[str, Any] = {
+                n: np.split(arrays[_key(bn, n)], ends) for n in _FLAGS if _key(bn, n) in arrays
+            }
+            by_user = [
+                Outcome(own, **{name: each[k] for name, each in flags.items()})
+                for k, own in enumerate(rows)
+            ]
             examples = _examples(arrays, bn)
     except Exception as error:  # NumPy, zipfile and zlib each have errors of their own.
         raise InputError(f"{path} is damaged; delete it") from error

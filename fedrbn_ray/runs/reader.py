@@ -16,11 +16,11 @@ from fedrbn_ray.runs.files import Row, csv_bytes, csv_rows, whole_lines
 from fedrbn_ray.runs.layout import (
     ALPHA,
     EVALUATIONS,
+    LATER_SCORES,
     MANIFEST,
     OUTCOMES,
     RESULTS,
     ROUNDS,
-    UNSEEN_COLUMNS,
     USERS,
 )
 from fedrbn_ray.runs.manifest import parse_manifest
@@ -74,7 +74,7 @@ class StoredRun:
         needed = ("test_bn", "at_domains", "ra", "sa", "val_ra", "val_sa", "macs", "paper_macs")
         stored = self._table(RESULTS, content := self.read(RESULTS), "trial", *needed, "notes")
         rows = for_every_point(csv_rows(content + b"\n"), self.trials)
-        columns = with_later_settings(dict(stored)) | dict.fromkeys(UNSEEN_COLUMNS)
+        columns = with_later_settings(dict(stored)) | dict.fromkeys(LATER_SCORES)
         return self._table(RESULTS, csv_bytes(columns, rows))
 
     @cached_property
@@ -85,7 +85,9 @@ class StoredRun:
     @cached_property
     def users(self) -> pd.DataFrame:
         content = whole_lines(self.read(USERS))
-        return self._table(USERS, content, "trial", "test_bn", "user", "domain", "role", "ra", "sa")
+        needed = ("trial", "test_bn", "user", "domain", "role", "ra", "sa")
+        users = self._table(USERS, content, *needed)
+        return users if "worst_ra" in users else users.assign(worst_ra=float("nan"))
 
     @cached_property
     def evaluations(self) -> pd.DataFrame:
@@ -172,9 +174,11 @@ class StoredRun:
             if not (found := [place for place in places if place.exists()]):
                 raise InputError(f"the run's data, {data}, is gone; say where it is with --data")
             data = str(found[0])
-        listing = list_data(data, self.manifest["data"].get("layout"))
+        about = self.manifest["data"]
+        listing = list_data(data, about.get("layout"), about["bit_depth"])
         dataset = load_images(listing, settings.image_size)
-        if dataset.fingerprint() != self.manifest["data"]["fingerprint"]:
+        dataset = dataset if about.get("keeps_repeats") else dataset.without_repeats()
+        if dataset.fingerprint() != about["fingerprint"]:
             cause = "its images, labels or domains differ"
             raise InputError(f"{data} is not the data that the run had: {cause}")
         return dataset

@@ -1,11 +1,12 @@
 """Setting aside what a resume is about to replace."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from fedrbn_ray.runs import layout
 from fedrbn_ray.runs.files import RunFiles, csv_bytes, csv_rows
+from fedrbn_ray.runs.outcomes import with_fewer_examples
 from fedrbn_ray.runs.store import Store
 
 
@@ -34,6 +35,14 @@ def set_aside(files: RunFiles, folder: str, trials: Collection[str]) -> None:
         else:
             store.delete(name)
     store.delete(layout.EVALUATION_FIGURE)
+
+
+def remove_examples(files: RunFiles, folders: Iterable[str], most: int) -> None:
+    """The page goes first: it holds the images too, and only their file shows that it does."""
+    for name in (f"{folder}/{layout.OUTCOMES}" for folder in folders):
+        if (content := files.store.read(name)) and (fewer := with_fewer_examples(content, most)):
+            files.store.delete(layout.REPORT)
+            files.write(name, fewer)
 
 
 def forget_training(store: Store, folder: str) -> None:

@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import RecordWriter
 
 from fedrbn_ray.federated.reports import FinalReport, RoundReport
 from fedrbn_ray.runs.files import RunFiles
@@ -48,10 +48,12 @@ class TensorBoard(Observer):
         with storage_errors("write", folder):
             if trial.name not in self._writers:
                 folder.mkdir(parents=True, exist_ok=True)
-                later = f".{time.time_ns()}"  # Files are read in the order of their names.
-                self._writers[trial.name] = EventsWriter(str(folder / "events"), later)
+                # Files are read in the order of their names, where the usual one has the host's.
+                file = folder / f"events.out.tfevents.{time.time():.7f}"
+                self._writers[trial.name] = RecordWriter(str(file))
+                self._write(trial, 0, file_version="brain.Event:2")
             writer = self._writers[trial.name]
-            writer.write_event(Event(wall_time=time.time(), step=step, **content))
+            writer.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
             writer.flush()
 
     def _close(self, trial: Trial) -> None:

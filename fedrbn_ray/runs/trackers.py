@@ -14,10 +14,22 @@ from typing import Any, Literal
 from fedrbn_ray.federated.reports import FinalReport, RoundReport
 from fedrbn_ray.runs.records import Observer, Placement, Trial
 from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.paths import without_paths
 
 _PROJECT = "fedrbn-ray"
 _SECONDS_AT_EXIT = 60.0  # For a call that does not return.
 _Status = Literal["FINISHED", "FAILED", "KILLED"]
+# W&B would also record the machine, the command, the code, its repository and all packages.
+_NOTHING_ELSE: dict[str, Any] = {
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
+    **dict.fromkeys(("disable_git", "disable_code", "disable_job_creation", "label_disable"), True),
+    **dict.fromkeys(("save_code", "x_save_requirements"), False),
+    **dict.fromkeys(("host", "program", "program_abspath", "program_relpath"), _PROJECT),
+}
+
+
+def _settings(trial: Trial) -> dict[str, Any]:
+    return without_paths(trial.settings.model_dump())
 
 
 class _Service(ABC):
@@ -34,16 +46,17 @@ class _Service(ABC):
 
 class _Wandb(_Service):
     def __init__(self, group: str) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
             wandb.login()
-        quiet = wandb.Settings(console="off", silent=True)
+        quiet = wandb.Settings(console="off", silent=True, **_NOTHING_ELSE)
         project = os.getenv("WANDB_PROJECT", _PROJECT)
         self._init = partial(wandb.init, project=project, group=group, settings=quiet)
 
     def start(self, trial: Trial) -> Any:
-        config = {"trial": {"name": trial.name, "settings": trial.settings.model_dump()}}
+        config = {"trial": {"name": trial.name, "settings": _settings(trial)}}
         return self._init(name=trial.name, config=config, reinit="create_new")
 
     def log(self, run: Any, step: int, metrics: dict[str, float]) -> None:
@@ -55,6 +68,7 @@ class _Wandb(_Service):
 
 class _MLflow(_Service):
     def __init__(self, group: str) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient, entities
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
@@ -66,7 +80,7 @@ class _MLflow(_Service):
     def start(self, trial: Trial) -> Any:
         tags = {"run": self._group, "trial_name": trial.name}
         run = self._client.create_run(self._experiment, tags=tags, run_name=trial.name).info.run_id
-        settings = {f"settings/{name}": v for name, v in trial.settings.model_dump().items()}
+        settings = {f"settings/{name}": v for name, v in _settings(trial).items()}
         values = ({"name": trial.name} | settings).items()
         params = [self._entities.Param(f"trial/{name}", str(value)) for name, value in values]
         self._client.log_batch(run, params=params)

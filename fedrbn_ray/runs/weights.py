@@ -15,6 +15,7 @@ from fedrbn_ray.runs.layout import FORMAT_VERSION
 from fedrbn_ray.runs.migrations import completed
 from fedrbn_ray.runs.tensor_files import load_tensors, save_tensors
 from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.paths import without_paths
 from fedrbn_ray.utils.plugins import is_reference
 
 
@@ -22,7 +23,7 @@ def write_weights(path: Path, state: State, settings: Settings) -> None:
     owners = {"shared": state.shared} | {f"user{k}": own for k, own in state.local.items()}
     tensors = {f"{who}/{name}": a for who, arrays in owners.items() for name, a in arrays.items()}
     about: dict[str, Any] = {"format_version": FORMAT_VERSION, "round": state.round}
-    about["settings"] = settings.model_dump()
+    about["settings"] = without_paths(settings.model_dump())
     if is_reference(settings.method):  # It may have chosen the users itself.
         about["trained"] = sorted(state.trained)
     # One key, since safetensors writes several in a random order and the bytes would differ.
@@ -40,10 +41,10 @@ def read_weights(
         # The library gives the metadata of a file, but not of bytes.
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         about = json.loads(header["__metadata__"]["fedrbn"])
-        round_, its = about["round"], completed(about["settings"])
+        round_, its = about["round"], without_paths(completed(about["settings"]))
     except (SafetensorError, KeyError, ValueError):
         raise InputError(f"{path} is damaged") from None
-    for key, value in settings.model_dump(mode="json", exclude={"data"}).items():
+    for key, value in without_paths(settings.model_dump(mode="json", exclude={"data"})).items():
         if its.get(key) != value:
             raise InputError(f"{path} is another trial's: its {key} is {its.get(key)}, not {value}")
     by_draw = (k for r in range(round_) for k in drawn(settings, users, r + 1))

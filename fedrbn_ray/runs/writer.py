@@ -26,6 +26,7 @@ from fedrbn_ray.runs.resuming import check_continues
 from fedrbn_ray.runs.store import Folder, Store
 from fedrbn_ray.runs.superseding import forget_training, set_aside
 from fedrbn_ray.utils.errors import InputError, StorageError
+from fedrbn_ray.utils.paths import ShortPaths
 
 _DONE = ("finished", "stopped")
 _PAUSE_IN_A_FOLDER, _PAUSE_IN_A_BUCKET = 0.1, 15.0  # Seconds between saves, at least.
@@ -77,7 +78,9 @@ class RunWriter(Observer):
         self._lock, self._saving = threading.Lock(), threading.Lock()
         self._unsaved: set[str] = set()
         self.path = path.absolute()
-        self.files = RunFiles(self.path, remote)
+        self.files = RunFiles(
+            self.path, remote, ShortPaths(v for t in trials for _, v in t.settings)
+        )
         self._results: dict[str, list[Row]] = {}
         self.reached: dict[str, int] = {}  # The last round that each trial has in rounds.csv.
         self._packages, self._code = about.get("packages"), about.get("code", {})
@@ -214,7 +217,7 @@ class RunWriter(Observer):
         keys = ("created", "arguments", "directory", "packages", "code", "hardware")
         resumed = [*stored.get("resumed", []), {key: self._manifest.get(key) for key in keys}]
         grown = {"trials": self._trials, "left_out": self._manifest["left_out"], "resumed": resumed}
-        self._manifest = stored | grown
+        self._manifest = stored | grown | {"example_images": self._examples}
         if replaced:
             self.superseded = f"before-resume-{len(resumed)}"
             set_aside(self.files, self.superseded, replaced)
@@ -288,6 +291,7 @@ class RunWriter(Observer):
                 common
                 | {"test_bn": bn}
                 | tested.test._asdict()
+                | dict(tested.others)
                 | score_columns("val", tested.val)
                 | score_columns("unseen", tested.unseen)
                 for bn, tested in report.tests.items()

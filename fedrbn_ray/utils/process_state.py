@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fedrbn_ray.utils.randomness import stream_seed
+from fedrbn_ray.utils.torch_switches import default_switches
 
 
 def seed_globals(seed: int, purpose: str, *place: int | str) -> None:
@@ -51,13 +52,5 @@ def as_in_a_new_process() -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())
         stack.enter_context(signals_restored())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        for owner in (torch.backends.cudnn, torch.backends.cuda.matmul):
-            stack.callback(setattr, owner, "allow_tf32", owner.allow_tf32)
-        # `use_deterministic_algorithms` would take seconds to import the compiler.
-        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
+        stack.enter_context(default_switches())
         yield

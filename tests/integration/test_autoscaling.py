@@ -23,6 +23,7 @@ def can_run_apart():
 def test_a_sweep_starts_with_no_worker_gains_two_and_loses_one(digits, tmp_path):
     (space := tmp_path / "space.yaml").write_text("lambda: [0.5, 1]")
     flags = ["--space", space, "--data", digits, *TINY, "--rounds", 60, "--eval-every", 20]
+    flags += ["--max-actors", 2]
     script = [sys.executable, ROOT / "tests/autoscaled.py", tmp_path, *flags]
     output = succeed([*APART, *map(str, script)], PYTHONPATH=str(ROOT)).stdout
     assert "workers at first: 0" in output and "workers in use: 2 of 2" in output

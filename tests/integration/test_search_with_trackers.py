@@ -1,6 +1,8 @@
 """Optuna, ASHA and the trackers, together."""
 
 import json
+import socket
+import sys
 
 import pytest
 from folders import scalars
@@ -43,6 +45,10 @@ def test_a_whole_search_with_every_tracker(digits, tmp_path, monkeypatch):
         assert scalars(out / "tensorboard" / run.info.run_name, "val_ra")[0] == pytest.approx(ours)
     logs = [path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb")]
     assert len(logs) == 4 and all(b"val_ra" in log for log in logs)
+    sent = b"".join(logs) + repr([(run.data, run.info.user_id) for run in runs]).encode()
+    private = [tmp_path, sys.prefix, socket.gethostname(), "--track", "requirements.txt"]
+    assert not [each for each in private if str(each).encode() in sent]
+    assert not list(tmp_path.glob("wandb/offline-run-*/files/*"))
 
     killed = manifest(out)  # Between a trial's last row and the record of its stop.
     killed["trials"][stopped[0]]["status"] = "unfinished"

@@ -62,7 +62,9 @@ class RayBackend(Backend):
         minutes, deadline = SECONDS_FOR_NODES // 60, time.monotonic() + SECONDS_FOR_NODES
         have = holdings(self._launch, self.nodes)
         self.say(f"Waiting up to {minutes} minutes for a {node}: {have}")
-        just_one = self._launch.model_copy(update={"max_actors": 1}), self._one
+        if not (asks := self._launch.max_actors):
+            self.say("None is asked for; to ask an autoscaler, pass --max-actors")
+        just_one = self._launch.model_copy(update={"max_actors": asks and 1}), self._one
         with closing(Scaler(*just_one, Needs(Footprint(), 1, 1), self.nodes, self.say)) as scaler:
             while not room_for(self._one, live_nodes()):
                 if time.monotonic() > deadline:
@@ -80,9 +82,8 @@ class RayBackend(Backend):
         if self._launch.address:
             have = holdings(self._launch, self.nodes)
             most = Needs.of(trials).most(self._launch, len(trials))
-            self.say(
-                f"Nodes:  {have}; the run asks for up to {most} actors, and grows as nodes join"
-            )
+            asks = f"up to {most} actors" if self._launch.max_actors else "no more"
+            self.say(f"Nodes:  {have}; the run asks for {asks}, and grows as nodes join")
 
     def size_attacks(self, needs: Needs) -> Sizing:
         return size_evaluation(self._launch, self._expected_nodes(), needs)

@@ -9,9 +9,7 @@ from fedrbn_ray.datasets.listing import flat_labels
 from fedrbn_ray.utils.errors import InputError
 
 
-def checked_images(
-    where: object, images: NDArray[Any], may_be_black: bool = False
-) -> NDArray[np.uint8]:
+def checked_images(where: object, images: NDArray[Any], may_be_black: bool = False) -> NDArray[Any]:
     shape = images.shape
     channel_axes = [axis for axis in (1, 3) if images.ndim == 4 and shape[axis] in (1, 3)]
     if len(channel_axes) == 1:
@@ -22,13 +20,15 @@ def checked_images(
             f"{where}: images must have the shape (N, H, W), (N, H, W, C) or (N, C, H, W) with "
             f"1 or 3 channels, not {shape}; reshape them"
         )
-    if images.dtype == np.uint8:
+    if images.dtype in (np.uint8, np.uint16):
         if not may_be_black:
             check_not_black(where, images)
         return images
     if images.dtype.kind != "f" or not 0 <= images.min() <= images.max() <= 1:
         span = f" from {images.min():g} to {images.max():g}" if images.dtype.kind in "iuf" else ""
-        problem = f"{where}: images must be uint8, or floats in [0, 1], not {images.dtype}{span}"
+        problem = (
+            f"{where}: images must be uint8, uint16 or floats in [0, 1], not {images.dtype}{span}"
+        )
         if images.dtype.kind == "f" and images.min() < 0:
             raise InputError(f"{problem}; leave any normalisation out, as the model does it")
         raise InputError(f"{problem}; convert or scale them")

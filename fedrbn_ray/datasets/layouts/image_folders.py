@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from fedrbn_ray.config.catalogue import in_order
-from fedrbn_ray.datasets.dataset import DomainImages, Split
-from fedrbn_ray.datasets.files import ARCHIVE, holds_lists, is_photo, subfolders, visible
+from fedrbn_ray.datasets.dataset import DomainImages
+from fedrbn_ray.datasets.files import holds_lists, subfolders, visible
+from fedrbn_ray.datasets.layouts.class_folders import class_folders, is_photo_file, left_out
+from fedrbn_ray.datasets.layouts.grouped_folders import check_not_groups
 from fedrbn_ray.datasets.listing import Listing, check_not_a_split, make_listing
 from fedrbn_ray.utils.errors import InputError
 
@@ -15,20 +15,22 @@ FOLDERS = "image folders"
 _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 
 
-def read_image_folders(root: Path) -> Listing | None:
+def read_image_folders(root: Path, told: bool = False) -> Listing | None:
     # Read as domains, `train` and `test` would both be trained on.
     if _parts(root):
         return read_one_domain(root)
     folders = _folders(root)
     if len(folders) > 1:  # A lone folder may wrap the domains themselves.
         folders = {name: _unwrapped(folder) for name, folder in folders.items()}
+    if not told and all(_is_domain(each) and not _parts(each) for each in folders.values()):
+        check_not_groups(root, {name: [*_folders(each)] for name, each in folders.items()})
     return _read(folders)
 
 
 def _unwrapped(folder: Path) -> Path:
     """Unzipping leaves `amazon/amazon/<class>`, and Office-31 has `amazon/images/<class>`."""
     inner = list(_folders(folder).values())
-    wraps = len(inner) == 1 and not any(map(_is_photo, visible(folder)))
+    wraps = len(inner) == 1 and not any(map(is_photo_file, visible(folder)))
     return inner[0] if wraps and not _is_domain(folder) and _is_domain(inner[0]) else folder
 
 
@@ -47,9 +49,7 @@ def _read(folders: dict[str, Path]) -> Listing | None:
         return None
     others: list[Path] = []
     sources = {name: _domain(name, folders[name], others) for name in in_order(folders)}
-    left_out = f"{len(others):,} file(s) of no known image type were left out"
-    notes = [f"{left_out}, such as {others[0]}"] if others else []
-    return make_listing(FOLDERS, sources, notes=notes)
+    return make_listing(FOLDERS, sources, notes=left_out(others))
 
 
 def _folders(folder: Path) -> dict[str, Path]:
@@ -65,13 +65,9 @@ def _parts(folder: Path) -> dict[str, Path]:
     }
 
 
-def _is_photo(path: Path) -> bool:
-    return is_photo(path.name) and not path.is_dir()
-
-
 def _is_domain(folder: Path) -> bool:
     return any(
-        _is_photo(path)
+        is_photo_file(path)
         for part in _parts(folder).values() or [folder]
         for label in _folders(part).values()
         for path in visible(label)
@@ -82,9 +78,9 @@ def _domain(name: str, folder: Path, others: list[Path]) -> DomainImages:
     parts = _parts(folder)
     if not parts:
         check_not_a_split(name, folder)
-        return _split(folder, others).with_test_split(name)
+        return class_folders(folder, others).with_test_split(name)
     for path in visible(folder):
-        holds_images = not holds_lists(path) if path.is_dir() else _is_photo(path)
+        holds_images = not holds_lists(path) if path.is_dir() else is_photo_file(path)
         if holds_images and path not in parts.values():
             raise InputError(
                 f"{path} lies beside train/ and test/ and would be lost; move it into train/, "
@@ -95,23 +91,7 @@ def _domain(name: str, folder: Path, others: list[Path]) -> DomainImages:
         raise InputError(
             f"{folder} has test/ but no train/; add it, or move the classes out of test/"
         )
-    pool = _split(parts["train"], others)
+    pool = class_folders(parts["train"], others)
     if "test" not in parts:
         return pool.with_test_split(name)
-    return DomainImages(pool.shuffled(name), _split(parts["test"], others))
-
-
-def _split(folder: Path, others: list[Path]) -> Split:
-    photos: list[Path] = []
-    for entry in visible(folder):
-        for path in visible(entry) if entry.is_dir() else [entry]:
-            if path.is_dir() or (path is entry and _is_photo(path)):
-                raise InputError(
-                    f"{path} is out of place; arrange the photos as {folder}/<class>/<image>"
-                )
-            (photos if _is_photo(path) else others).append(path)
-    if not photos:
-        packed = [f"unpack {path}" for path in others if ARCHIVE.fullmatch(path.name)]
-        remedy = packed[0] if packed else f"put them at {folder}/<class>/<image>"
-        raise InputError(f"{folder} holds no images; {remedy}, or move the folder away")
-    return Split(np.array(photos, object), np.array([path.parent.name for path in photos]))
+    return DomainImages(pool.shuffled(name), class_folders(parts["test"], others))

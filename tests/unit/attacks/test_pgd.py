@@ -3,13 +3,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import make_settings
+from support import make_settings, scoring
 from torch.testing import assert_close
 
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.federated.spec import TrialSpec
-
-CPU = torch.device("cpu")
 
 
 def attack_images(images, **values):
@@ -17,7 +15,7 @@ def attack_images(images, **values):
     f = spec.network()
     x = spec.inputs(images, f)
     y = torch.arange(len(x)) % 10
-    return f, x, spec.attack(CPU, "test", 0, 0)(f.fixed("adv"), x, y)
+    return f, x, scoring(spec, "test", 0, 0)(f.fixed("adv"), x, y)
 
 
 @given(
@@ -54,7 +52,7 @@ def test_the_random_start_is_uniform_and_keyed():
     x = torch.full((1, 20_000), 0.5)
 
     def start(*key):  # A flat model leaves the start where it is.
-        return spec.attack(CPU, *key)(lambda z: 0 * z[:, :2], x, torch.tensor([0])) - x
+        return scoring(spec, *key)(lambda z: 0 * z[:, :2], x, torch.tensor([0])) - x
 
     noise = start("test", 1, 2)
     quantiles = noise.quantile(torch.linspace(0, 1, 5))

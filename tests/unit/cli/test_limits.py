@@ -116,6 +116,7 @@ def test_any_file_gives_settings_that_read_back_the_same_or_a_message(
         points += resolve({}, file)[1]
     with suppress(InputError):
         check_search(request := Request({}, None, load_space(str(file))))
+        request.refuse_unread()
         points += Search(request).points
     for point in (point for point in points if not point.own):
         assert make_settings(**json.loads(point.model_dump_json())) == point

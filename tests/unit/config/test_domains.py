@@ -29,7 +29,7 @@ ODD += ["up-to-2", "a,b", "a", "b", " a", "b ", '"a"', "[a]", "it's", "a\nb", "a
 
 def read(domains, flags=None, config=None, space=None):
     request = Request(flags or {}, config, space)
-    request.use_domains(domains, resuming=False)
+    request.use_data("builtin", domains, None)
     return [each.at_domains for each in request.extremes]
 
 
@@ -159,8 +159,8 @@ def test_reports_tell_the_domains_apart(tmp_path):
 
 @without_figures()
 def test_a_stored_run_resumes_under_a_value_that_a_new_one_refuses(tmp_path, capsys):
-    pixels = np.random.default_rng(0).integers(256, size=(20, 8, 8, 3), dtype=np.uint8)
-    data = dict.fromkeys(["a", "b", "02", "a,b"], (pixels, np.arange(20) % 2))
+    pixels = np.random.default_rng(0).integers(256, size=(4, 20, 8, 8, 3), dtype=np.uint8)
+    data = {n: (pixels[k], np.arange(20) % 2) for k, n in enumerate(["a", "b", "02", "a,b"])}
     how = {"out": tmp_path / "run", "backend": "local", "image_size": 8, "users_per_domain": 1}
     how |= {"method": "fatavg", "attack_steps": 1, "eval_every": 0}
     with pytest.raises(ValueError, match="more than one way"):

@@ -142,3 +142,27 @@ def test_validation_needs_validation_images():
     with pytest.raises(InputError, match="no validation images"):
         make_settings(val_ratio=0)
     assert make_settings(val_ratio=0, eval_every=0).val_ratio == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "weight_decay: [0,0005]",
+        "weight_decay: [0,0005,0,001]",
+        "weight_decay: [0,5e-4]",
+        "weight_decay: {uniform: [0,0005]}",
+        "weight_decay: {choice: [0,5]}",
+        "grids: [{at_beta: [1,5]}]",
+        "method.beta: [ 2,5 ]",
+    ],
+)
+def test_a_decimal_comma_never_becomes_two_trials(text, tmp_path):
+    (file := tmp_path / "space.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"line 1: .* decimals with a point"):
+        load_space(str(file))
+
+
+@pytest.mark.parametrize("text", ["lambda: [0,1]", "seed: [0,5]", "lr: [0.1,1]", "lr: [1, 5]"])
+def test_a_comma_that_cannot_be_decimal_parts_two_values(text, tmp_path):
+    (file := tmp_path / "space.yaml").write_text(text)
+    assert len(load_space(str(file)).points) == 2

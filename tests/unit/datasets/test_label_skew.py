@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from support import make_settings
 
 from fedrbn_ray.datasets.dataset import Domain
+from fedrbn_ray.datasets.label_skew import owners
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.utils.errors import InputError
 
@@ -68,3 +69,20 @@ def test_every_user_has_just_so_many_classes_and_every_class_as_many_users(users
 def test_a_skew_that_cannot_be_had_is_refused(values, message):
     with pytest.raises(InputError, match=message):
         users_of(label_skew="classes", **values)
+
+
+def test_calfats_cap_gives_a_full_user_no_more_classes():
+    labels = np.arange(5000) % 10
+
+    def counts(skew, seed):
+        settings = make_settings(label_skew=skew, label_concentration=0.1, seed=seed)
+        owner = owners("d", labels, settings, 2)
+        return np.array([np.bincount(labels[owner == k], minlength=10) for k in range(5)])
+
+    capped, free = (
+        np.array([counts(skew, n) for n in range(50)]) for skew in ("dirichlet-capped", "dirichlet")
+    )
+    assert not capped[capped.cumsum(2) - capped >= 1000].any()
+    assert free[free.cumsum(2) - free >= 1000].any()
+    # Of 50,000 images, the largest user of CalFAT's code has about 13,300.
+    assert 10 * capped.sum(2).max(1).mean() == pytest.approx(13_300, rel=0.03)

@@ -134,13 +134,6 @@ def test_split_lists_beat_the_folders_beside_them_and_keep_their_order(photos):
     assert colours == classes
 
 
-def test_test_images_that_are_also_in_a_pool_are_counted(photos):
-    write_lists(photos)
-    assert load_dataset(photos).overlap_notes() == []
-    shutil.copy(photos / "photo/blue/1.png", photos / "art/blue/0.png")
-    assert load_dataset(photos).overlap_notes()[0].endswith(": 1 of 23 in art")
-
-
 def test_missing_images_give_one_message_with_a_count_and_an_example(photos):
     write_lists(photos)
     shutil.rmtree(photos / "photo/green")

@@ -9,11 +9,15 @@ import pytest
 from PIL import Image
 from support import load_dataset
 
-from fedrbn_ray.datasets.photos import decode
+from fedrbn_ray.datasets.photos import decode_all
 from fedrbn_ray.utils.errors import InputError
 
 GREY = (np.arange(64).reshape(8, 8) * 4).astype(np.uint8)
 PLAIN = Image.fromarray(GREY)
+
+
+def decode(path, size):
+    return next(decode_all([path], size, 16))[1]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +64,7 @@ def test_a_changed_file_is_noticed_even_with_its_old_size_and_date(photos, cache
     Image.new("RGB", (8, 8), "pink").save(path)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert load_dataset(photos).fingerprint() != before
-    assert len(list(cache.iterdir())) == 1
+    assert len(list(cache.glob("photos-*"))) == 1
 
 
 def test_a_stale_cache_stays_while_a_run_uses_it(photos, cache):
@@ -70,15 +74,15 @@ def test_a_stale_cache_stays_while_a_run_uses_it(photos, cache):
     assert pickle.loads(pickle.dumps(running)).fingerprint() == running.fingerprint()
 
 
-def test_integers_of_unknown_depth_are_refused(tmp_path):
-    Image.fromarray(GREY.astype(np.int32)).save(tmp_path / "a.tif")
+def test_integers_beyond_16_bits_are_refused(tmp_path):
+    Image.fromarray(GREY.astype(np.int32) << 12).save(tmp_path / "a.tif")
     with pytest.raises(InputError, match="not 8-bit, 16-bit or floats"):
         decode(tmp_path / "a.tif", 8)
 
 
 def test_a_cache_that_was_cut_short_is_made_again(photos, cache):
     before = load_dataset(photos).fingerprint()
-    os.truncate(next(cache.iterdir()), 1000)
+    os.truncate(next(cache.glob("photos-*")), 1000)
     assert load_dataset(photos).fingerprint() == before
 
 
@@ -86,7 +90,7 @@ def test_a_corrupt_photo_is_named_and_leaves_no_cache(photos, cache):
     os.truncate(photos / "photo/blue/7.png", 200)
     with pytest.raises(InputError, match=r"cannot decode .*photo/blue/7\.png"):
         load_dataset(photos)
-    assert not list(cache.iterdir())
+    assert not [path for path in cache.iterdir() if path.is_file()]
 
 
 def test_processes_share_the_mapped_file_and_other_machines_get_the_pixels(photos, cache):

@@ -30,7 +30,7 @@ def rows(users, split):
     concentration=st.sampled_from([1e-6, 0.1, 1, 1e6]),
 )
 def test_every_image_goes_to_one_user_of_its_domain(sizes, count, val_ratio, seed, concentration):
-    shares = {"share_sizes": sizes, "size_concentration": concentration}
+    shares = {"share_sizes": sizes, "size_concentration": concentration} if sizes != "equal" else {}
     users = users_of(users_per_domain=count, val_ratio=val_ratio, seed=seed, **shares)
     assert all(len(user.train) >= 2 and len(user.val) >= 1 for user in users)
     assert [user.id for user in users] == list(range(3 * count))

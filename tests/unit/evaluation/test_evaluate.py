@@ -28,8 +28,6 @@ from fedrbn_ray.evaluation.export import export_user
 from fedrbn_ray.evaluation.robustness import worst_case
 from fedrbn_ray.evaluation.stored_model import load_model
 from fedrbn_ray.experiments.evaluate import run_evaluation
-from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.messages import Broadcast, EvalTask
 from fedrbn_ray.runs.jobs import Job, Target
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.utils.errors import InputError
@@ -140,7 +138,9 @@ def test_masked_gradients_are_warned_of_and_sound_ones_are_not(run, digits, caps
 
 
 def test_a_released_run_is_attacked_as_it_was_or_on_pixels(digits, tmp_path):
-    run = trained(tmp_path / "run", "threat_model: released", data=str(digits), rounds=3)
+    run = trained(
+        tmp_path / "run", "threat_model: released", preset="quick", data=str(digits), rounds=3
+    )
     with pytest.raises(InputError, match="pass --threat-model pixel"):
         evaluate(run, attack="square")
     evaluate(run)
@@ -275,11 +275,11 @@ def test_attacks_stay_in_the_ball_and_take_few_classes(classes):
     torch.manual_seed(0)
     f, x = nn.Sequential(nn.Flatten(), nn.Linear(192, classes)), torch.rand(4, 3, 8, 8)
     y, warnings = f(x).argmax(1), set()
-    for attack in (AutoAttack(0.2, 0, warnings), Square(0.2, 200, torch.Generator())):
+    for attack in (AutoAttack(0.2, 0, warnings, "standard"), Square(0.2, 200, torch.Generator())):
         attacked = attack(f, x, y)
         assert (attacked - x).abs().max() <= 0.2 + 1e-6 and attacked.equal(attacked.clamp(0, 1))
         assert not (f(attacked).argmax(1) == y).any()
-    assert bool(warnings) == (classes < 4)
+    assert not warnings
     shifts = (L2PGD(0.5, 1, torch.Generator(), 0.1)(f, x, y) - x).flatten(1).norm(dim=1)
     assert 0.4 < shifts.min() <= shifts.max() <= 0.5 + 1e-6
 
@@ -310,9 +310,9 @@ def test_an_exported_model_gives_the_runs_logits_with_torch_alone(run, digits, t
         dataset = stored.dataset(model.spec.settings, None)
         user = make_users(dataset.domains, model.spec.settings)[3]
         (f := model.spec.network()).load(f.place(model.shared | model.local[3]))
-        task, sent = EvalTask(user, {}, "test", model.bn), Broadcast(model.spec, {}, model.round)
-        expected[file] = Client(dataset).predict(f, sent, task)[1]
-        torch.save(torch.tensor(dataset.images[user.test]) / 255, f"{file}.images")
+        images = torch.tensor(dataset.images[user.test])
+        expected[file] = f.fixed(model.bn)(model.spec.inputs(images, f)).detach()
+        torch.save(images / 255, f"{file}.images")
     assert [file.name for file in expected] == [
         "user3.pt",
         "user3-clean.pt",

@@ -171,7 +171,8 @@ def test_corruptions_are_averaged_and_stay_out_of_the_worst_case(run):
     flags = {"trial": "fedrbn_seed=0", "corruption": "fog,contrast", "severity": [1, 5]}
     table = evaluate(run, ["corruptions", "fgsm"], **flags)
     assert (
-        table["worst_of"][0] == "FGSM at ε=8/255; PGD-2 (step 0.625ε) at ε=8/255"
+        table["worst_of"][0]
+        == "FGSM at ε=8/255; PGD-2 (step 0.625ε) at ε=8/255; nearest classes at ε=8/255"
         and table["severity"][1:].tolist() == [1, 5] * 2
     )
     stored, fog = api.load_run(run), Corruption("fog", 5)

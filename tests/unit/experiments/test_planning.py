@@ -240,13 +240,16 @@ def test_a_request_that_would_wait_for_ever_is_refused(sweep, nodes, launch):
 )
 def test_new_room_goes_to_waiting_trials_and_then_to_running_ones(launch, cpus, trials, expected):
     needs, nodes = Needs(Footprint(), 1, actors=5), [Node(0, 0), Node(cpus, 0)]
-    now, missing = resized(Launch(**launch), Sizing(2, 1, 0, 1), needs, nodes, trials)
+    sizing = Sizing(2, 1, 0, 1)
+    now, missing = resized(Launch(**{"max_actors": 99} | launch), sizing, needs, nodes, trials)
     assert (now.concurrent_trials, now.actors, missing) == expected
+    if "max_actors" not in launch:  # The same room is used, and none is asked for.
+        assert resized(Launch(**launch), sizing, needs, nodes, trials) == (now, 0)
 
 
 def test_no_node_is_asked_for_that_could_not_be_used():
     """Ray would pack all such shares on one device, whose memory is full."""
-    launch, node = Launch(gpus_per_actor=0.01), Node(64, 1, gpu_memory=2**33)
+    launch, node = Launch(gpus_per_actor=0.01, max_actors=99), Node(64, 1, gpu_memory=2**33)
     assert resized(launch, Sizing(1, 1, 0.01, 1), Needs(Footprint(), 1, 50), [node], 9)[1] == 0
 
 

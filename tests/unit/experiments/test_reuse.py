@@ -38,6 +38,7 @@ def tune(folder, name, space, data, *flags, **how):
     """In this process, unless `how` says where else."""
     (file := folder / f"{name}.yaml").write_text(space)
     flags = ["--space", file, "--data", data, "--out", folder / name, "--backend", "local", *flags]
+    flags += ["--preset", "quick"]
     if how:
         return folder / name, succeed(command("tune", *TINY, *flags), **how).stdout
     with redirect_stdout(io.StringIO()) as output, without_figures():

@@ -11,6 +11,7 @@ from support import (
     propagate,
     run_rounds,
     same,
+    scoring,
     toy_data,
     toy_federation,
     toy_net,
@@ -191,14 +192,12 @@ def test_without_at_users_fedrbn_is_fatbn():
 def test_evaluation_changes_no_statistic_or_weight(method):
     dataset, users = toy_data()
     server = toy_federation(method=method)
-    state = run_rounds(server, 2)
-    f = server.spec.network()
+    state, client = run_rounds(server, 2), Client(dataset)
     for user in users:
         before = state.shared | state.local[user.id]
-        f.load(f.place(before))
         task = EvalTask(user, state.local[user.id], "test", "adv")
-        Client(dataset).predict(f, Broadcast(server.spec, state.shared, 2), task)
-        assert same(f.read(before), before)
+        client.evaluate(Broadcast(server.spec, state.shared, 2), [task])
+        assert same(client._network(server.spec).read(before), before)
     server.evaluate(state, "val")
     assert same(
         flat(server.run_round(state)[0]), flat(run_rounds(toy_federation(method=method), 3))
@@ -215,7 +214,7 @@ def test_scores_use_each_users_own_images_and_the_model_that_is_attacked(bn):
     for user, score in zip(users, scores, strict=True):
         f.load(f.place(state.shared | state.local[user.id]))
         x, y = torch.tensor(dataset.images[user.test]), torch.tensor(dataset.labels[user.test])
-        attack = server.spec.attack(f.device, "test", user.id, 6)
+        attack = scoring(server.spec, "test", user.id, 6)
         attacked = attack(lambda images: f(images, bn, "eval"), x, y)
         assert score == tuple((f(z, bn, "eval").argmax(1) == y).sum() for z in (attacked, x))
     assert sum(score.ra for score in scores) < sum(score.sa for score in scores)

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import sfat_oracle
 import torch
-from support import SHARED, make_settings, needs_shared, run_rounds, toy_net
+from support import SHARED, make_settings, needs_shared, run_rounds, scoring, toy_net
 
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.federation import Federation
-from fedrbn_ray.federated.messages import Broadcast, EvalTask
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.handling import Handling
 
@@ -79,8 +78,10 @@ def test_matches_the_released_code(oracle, case, paths, request, record_property
         ours |= {f"user{user.id}/{name}": a for name, a in (state.shared | local).items()}
         f.load(f.place(state.shared | local))
         for bn in ("clean", "adv"):
-            task = EvalTask(user, local, "test", bn)
-            attacked, clean, _ = client.predict(f, Broadcast(spec, state.shared, 4), task)
+            model, y = f.fixed(bn), torch.tensor(dataset.labels[user.test])
+            x = spec.inputs(torch.tensor(dataset.images[user.test]), f)
+            with torch.no_grad():
+                attacked, clean = model(scoring(spec, "test", user.id, 4)(model, x, y)), model(x)
             ours[f"user{user.id}/logits_{bn}_bn"] = clean.numpy()
             ours[f"user{user.id}/attacked_logits_{bn}_bn"] = attacked.numpy()
 

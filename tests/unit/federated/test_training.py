@@ -20,7 +20,7 @@ def train(server):
 
 def outcome(score):
     images = np.arange(100)
-    return Outcome(images, images < score.sa, images < score.ra)
+    return Outcome(images, images < score.sa, images < score.ra, None, images < 0, images % 2)
 
 
 def scripted(asked):

@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from fedrbn_ray import api
 from fedrbn_ray.config.attack import Attack, scoring_attack
 from fedrbn_ray.config.evaluation import Evaluation
-from fedrbn_ray.config.request import Request, resolve
+from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.spaces import parse_space
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import make_users
@@ -101,10 +101,9 @@ def test_a_subclass_takes_the_parts_that_its_parent_takes():
     assert plan(method="own_code:SlackHead", **parts).macs == plan(method="sfat", **parts).macs
 
 
-def test_an_unread_setting_that_release_0_4_took_gets_a_note():
-    assert Request({"label_concentration": 0.1}).notes == {
-        "label_concentration has no effect unless label_skew is dirichlet"
-    }
+def test_a_skew_that_would_not_happen_is_refused():
+    with pytest.raises(InputError, match="label_concentration has no effect unless label_skew"):
+        resolve({"label_concentration": 0.1})
 
 
 def test_numbers_in_a_space_that_may_be_one_value_or_an_axis_are_refused(tmp_path):

@@ -119,7 +119,6 @@ def test_lazy_layers_are_refused():
         ("HalfFrozenBN", "fedrbn", "1 of 2 BN layers are frozen or unused (bn)"),
         ("cumulative", "fedrbn", "dual BN gave bn, bn2 a moving average"),
         ("Auxiliary", "fatavg", "only [0] is trained"),
-        ("Rounds", "fatavg", "gradient at the images is 0"),
         ("Counts", "fatavg", "calls starts anew for every user"),
         ("frozen_body", "fatavg", "MACs count a whole backward pass"),
     ],

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedrbn_ray.attacks.pgd import input_gradient
+from fedrbn_ray.attacks.objectives import input_gradient
 from fedrbn_ray.federated.model_checks import model_facts
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.handling import Handling

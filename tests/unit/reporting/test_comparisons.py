@@ -29,7 +29,7 @@ def rows(*folders, kind="comparisons", names=(), compare=()):
 @pytest.fixture(scope="module")
 def run(digits_template, tmp_path_factory):
     space = "method: [fedrbn, fatbn]\nseed: [0, 1, 2]\nunseen_ratio: 0.3"
-    flags = SMALL | {"data": str(digits_template), "users_per_domain": 3}
+    flags = SMALL | {"data": str(digits_template), "users_per_domain": 3, "example_images": 6}
     return trained(tmp_path_factory.mktemp("compared") / "run", space, **flags)
 
 
@@ -57,7 +57,8 @@ def test_a_difference_is_that_of_the_tables_and_no_narrower_than_over_seeds(run,
     attacked = api.evaluate(run, ["fgsm", "pgd"], backend="local", check_samples=0)
     results = api.load_results(run)
     fgsm, attacked = "RA under FGSM at ε=2/255", attacked.query("attack == 'fgsm'")
-    expected = {"RA": (results, "ra"), "SA": (results, "sa"), fgsm: (attacked, "ra")}
+    expected = {"RA": (results, "ra"), "worst RA": (results, "worst_ra"), "SA": (results, "sa")}
+    expected[fgsm] = attacked, "ra"
     expected |= {f"unseen {name}": (t, f"unseen_{c}") for name, (t, c) in expected.items()}
     found = rows(run, compare=[("fatbn", "fedrbn")])
     assert [row["measure"] for row in found] == [*expected]
@@ -67,7 +68,7 @@ def test_a_difference_is_that_of_the_tables_and_no_narrower_than_over_seeds(run,
         assert float(row["to"]) >= stats.ttest_rel(ours, theirs).confidence_interval().high - 1e-9
         assert (row["row"], row["seeds"], row["counts"]) == ("FATBN", "3", "seeds and images")
     least = min(found, key=lambda row: float(row["p"]))
-    assert float(least["Holm p"]) == pytest.approx(min(1, 6 * float(least["p"])))
+    assert float(least["Holm p"]) == pytest.approx(min(1, 8 * float(least["p"])))
 
 
 def test_what_an_interval_leaves_out_is_said(run, digits, tmp_path):
@@ -87,12 +88,6 @@ def test_outcomes_that_do_not_fit_are_refused(run, tmp_path, fault):
     (run / "trials/fatbn_seed=0/outcomes.npz").write_bytes(other[: 99 if fault == "cut" else None])
     with pytest.raises(InputError, match=r"fatbn_seed=0/outcomes.npz .*; delete it"):
         rows(run)
-
-
-def test_no_image_is_stored_on_request(digits, tmp_path):
-    api.train(digits, out=tmp_path, example_images=0, backend="local", **SMALL)
-    with np.load(tmp_path / "outcomes.npz") as file:
-        assert sorted(file) == ["adv.attacked", "adv.clean", "count", "images", "start"]
 
 
 @pytest.fixture(scope="module")

@@ -208,7 +208,10 @@ def test_folders_are_averaged_only_where_nothing_but_the_seed_differs(tmp_path):
     def run(name, ra, **flags):
         return Dictated(tmp_path / name, "method: fatbn", **flags).finish_all(lambda _: ra)
 
-    first, moved = run("first", 10), run("moved", 20, seed=1, data="elsewhere", **{"lambda": 1})
+    first, moved = (
+        run("first", 10),
+        run("moved", 20, seed=1, data="elsewhere", preset="quick", **{"lambda": 1}),
+    )
     others = run("lr", 90, seed=2, lr=1), run("pixels", 70, seed=3, pixels="f" * 64)
     lines = printed(first, moved, *others, run("again", 50), first)
     assert [line.partition(" 80.0")[0] for line in lines[4:7]] == [

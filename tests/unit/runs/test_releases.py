@@ -1,7 +1,9 @@
 """What a release stored opens in this one, and a program against it still works."""
 
 import importlib
+import json
 import shutil
+import sys
 
 import pytest
 from folders import printed, without_figures
@@ -11,7 +13,9 @@ from support import ROOT
 from torch.testing import assert_close
 
 from fedrbn_ray import api
+from fedrbn_ray.config.request import Request
 from fedrbn_ray.runs.checkpoint_file import read_checkpoint
+from fedrbn_ray.runs.manifest import parse_manifest
 from fedrbn_ray.runs.reader import StoredRun
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -20,6 +24,7 @@ FIXTURES = ROOT / "tests/fixtures"
 @without_figures()
 def test_a_run_of_release_0_4_is_read_attacked_exported_and_extended(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(FIXTURES / "release_0_4")
+    monkeypatch.delitem(sys.modules, "program", raising=False)
     program = importlib.import_module("program")
     monkeypatch.chdir(tmp_path)
     program.write_data()
@@ -50,3 +55,31 @@ def test_a_checkpoint_with_the_servers_state_opens_whole():
     mean = sum(kept["2.bias"] for kept in last.kept.values()) / 6
     assert last.server_kept["2.bias"] == pytest.approx(mean, abs=1e-6) and mean.any()
     assert (last.round, last.work["rounds"]) == (2, 2)
+
+
+def test_a_run_of_release_0_7_on_own_data_goes_on_as_it_began(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FIXTURES / "release_0_7")
+    monkeypatch.delitem(sys.modules, "program", raising=False)
+    module = importlib.import_module("program")
+    monkeypatch.chdir(tmp_path)
+    module.write_data()
+    run = api.load_run(shutil.copytree(FIXTURES / "release_0_7/run", tmp_path / "run"))
+    assert run.results["worst_ra"].isna().all() and "worst RA" not in printed(run.folder)[2]
+    assert len(StoredRun(run).outcomes("fedrbn_seed=0", "adv").examples) == 2
+
+    # Each of these checks the fingerprint: 28 pixels, 16 bits, and the repeats still tested.
+    run = module.train(run, rounds=3, resume=True)
+    assert StoredRun(run).trials["fedrbn_seed=0"]["notices"] == ["continued from round 2"]
+    assert run.results[["image_size", "max_train"]].to_numpy().tolist() == [[28, 1115]]
+    assert run.users["test_images"].sum() == 8 and run.results["worst_ra"].notna().all()
+    assert not StoredRun(run).outcomes("fedrbn_seed=0", "adv").examples
+    assert (tmp_path / "run/before-resume-1/results.csv").exists()
+
+
+def test_a_run_under_calfats_preset_keeps_its_uncapped_shares():
+    stored = json.loads((FIXTURES / "release_0_7/run/manifest.json").read_text())
+    stored = parse_manifest(json.dumps(stored | {"preset": "cifar10-calfat"}).encode(), "run")
+    request = Request({"preset": "cifar10-calfat"})
+    assert request.extremes[0].label_skew == "dirichlet-capped"
+    request.resume(stored["preset"], stored["preset_values"])
+    assert request.extremes[0].label_skew == "dirichlet"

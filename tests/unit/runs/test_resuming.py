@@ -120,7 +120,7 @@ def test_a_format_1_run_from_before_checkpoints_is_taken_up_whole(tmp_path):
     about = {key: value for key, value in stored.items() if key != "trials"}
     assert RunWriter(old, trials, about, resume=True).finished
     assert_frame_equal(load_results(old), before)
-    later = ["attack_steps", "kept_bytes"]
+    later = ["attack_steps", "kept_bytes", "worst_ra"]
     assert_frame_equal(table(old, "users").drop(columns=later), users)
     assert table(old, "users")[later].isna().all(axis=None)
 

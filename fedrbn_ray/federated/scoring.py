@@ -1,0 +1,111 @@
+"""One user's model under attack: in validation, in the test and in `evaluate` alike."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedrbn_ray.attacks.masking import DRAWS, averaged, has_gradient, is_random
+from fedrbn_ray.attacks.nearest_classes import attack_nearest_classes
+from fedrbn_ray.attacks.objectives import Function, input_gradient
+from fedrbn_ray.attacks.registry import make_attack
+from fedrbn_ray.config.attack import Attack
+from fedrbn_ray.datasets.users import Rows
+from fedrbn_ray.federated.reports import Example, Outcome
+from fedrbn_ray.utils.errors import DivergedError
+
+_EXAMPLE_SIDE = 64
+_Attack = Callable[[Function, Tensor, Tensor], Tensor]
+
+
+class Scorer:
+    """Attacks are made on `source`, and `model` predicts. They differ only under transfer."""
+
+    def __init__(
+        self,
+        model: Function,
+        source: Function,
+        batches: Callable[[Rows], Iterator[tuple[Tensor, Tensor]]],
+        user: int,
+        checked: bool,
+    ) -> None:
+        self._model, self._source, self._batches = model, source, batches
+        self._user, self._checked = user, checked
+        self._notes: set[str] = set()
+
+    @torch.no_grad()
+    def outcome(
+        self, rows: Rows, attack: Attack, starts: Iterable[torch.Generator], normalized: bool
+    ) -> Outcome:
+        """An image must survive the attack from each of the `starts`."""
+        if random := self._checked and is_random(self._source, next(self._batches(rows[:2]))[0]):
+            self._source = averaged(self._source)
+            self._notes.add(
+                "the model is random in evaluation mode (is F.dropout missing `training=`?), so "
+                f"attacks average over {DRAWS} draws"
+            )
+        first, *restarts = (make_attack(attack, each, self._notes, random) for each in starts)
+        by_gradient = attack.epsilon > 0 and attack.name not in ("square", "corruptions")
+        batches, example = list[tuple[Tensor, ...]](), None
+        for x, y in self._batches(rows):
+            attacked = first(self._source, x, y)
+            after, before = self._predict(attacked), self._predict(x)
+            batches.append((before == y, self._survived(attacked, y, after, by_gradient), y))
+            if example is None:
+                pictures = (_picture(each[0], normalized) for each in (x, attacked))
+                classes = [int(each[0]) for each in (y, before, after)]
+                example = Example(next(pictures), next(pictures), classes)
+        clean, robust, labels = (
+            torch.cat(each).cpu().numpy() for each in zip(*batches, strict=True)
+        )
+        robust = self._after(restarts, rows, robust, by_gradient)
+        return Outcome(rows, clean, robust, example, labels=labels, notes=frozenset(self._notes))
+
+    @torch.no_grad()
+    def with_worst_case(self, outcome: Outcome, epsilon: float) -> Outcome:
+        attack = partial(attack_nearest_classes, epsilon=epsilon)
+        worst = self._after([attack], outcome.images, outcome.clean & outcome.attacked, epsilon > 0)
+        return outcome._replace(worst=worst, notes=frozenset(self._notes))
+
+    def _after(
+        self, attacks: Sequence[_Attack], rows: Rows, left: NDArray[np.bool_], by_gradient: bool
+    ) -> NDArray[np.bool_]:
+        """Returns those of the images that are `left` which survive these attacks too."""
+        left = left.copy()
+        for attack in attacks:
+            survived = []
+            for x, y in self._batches(rows[left]):
+                attacked = attack(self._source, x, y)
+                survived += self._survived(
+                    attacked, y, self._predict(attacked), by_gradient
+                ).tolist()
+            left[left] = survived
+        return left
+
+    def _survived(
+        self, attacked: Tensor, y: Tensor, predicted: Tensor, by_gradient: bool
+    ) -> Tensor:
+        """An attack that ends without a gradient has shown nothing."""
+        right = predicted == y
+        if not (by_gradient and self._checked):
+            return right
+        if (hidden := right & ~has_gradient(input_gradient(self._source, attacked, y))).any():
+            self._notes.add("the model gave no gradient at some images, which count as fooled")
+        return right & ~hidden
+
+    def _predict(self, x: Tensor) -> Tensor:
+        # argmax would turn NaN into class 0, and so into a plausible score.
+        if not (logits := self._model(x)).isfinite().all():
+            raise DivergedError(f"user {self._user}'s predictions are not finite")
+        return logits.argmax(1)
+
+
+def _picture(x: Tensor, normalized: bool) -> NDArray[np.uint8]:
+    """Every n-th pixel of a large image, since a mean would hide the perturbation."""
+    step = math.ceil(x.shape[-1] / _EXAMPLE_SIDE)
+    pixels = ((x + 1) / 2 if normalized else x)[:, ::step, ::step]
+    return (255 * pixels).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy()
