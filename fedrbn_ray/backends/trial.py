@@ -69,7 +69,7 @@ class TrialRunner:
     ) -> None:
         self._trial, self._clients, settings = trial, clients, trial.settings
         self._store, self._folder = context.store, context.folders[trial.name]
-        own = filter(is_reference, trial.code)
+        own = [*filter(is_reference, trial.code)]
         self._release = release()
         short = ShortPaths(own)
         self._code = "".join(f", {short(name)} at {plugins.plugin(name).digest}" for name in own)

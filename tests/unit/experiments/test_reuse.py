@@ -211,7 +211,8 @@ def test_nothing_is_taken_from_a_damaged_match(
 
 
 def dry_run(tmp_path, data, space, **flags):
-    given = FLAGS | {"data": str(data), "out": str(tmp_path / "new"), "gpus_per_actor": 0} | flags
+    given = FLAGS | {"data": str(data), "out": str(tmp_path / "new"), "gpus_per_actor": 0}
+    given |= {"preset": "quick"} | flags
     run_experiment(Request(given, space=parse_space(space, tmp_path / "space")), True, False)
 
 
