@@ -198,6 +198,7 @@ def _experiment(
     if not isinstance(partition := settings.get("partition", ""), str | os.PathLike):
         settings = {**settings, "partition": store_partition(partition, data)}
     given = within_callers_task(plain(settings))
+    same_code = bool(given.pop("same_code", False))
     check_keys(given, Settings.names() + Launch.names(), "in the call")
     if isinstance(data, str | os.PathLike):
         given["data"], data = os.fspath(data), None
@@ -205,7 +206,7 @@ def _experiment(
         given["data"] = "given"  # Until it is stored.
     request = Request(given, None, space, seeds, ARGUMENTS)
     observers = [_Rounds(on_round)] if on_round else []
-    out, finished, error = run_experiment(request, False, resume, observers, data)
+    out, finished, error = run_experiment(request, False, resume, observers, data, same_code)
     if finished:
         return load_run(out)
     failed = (item for item in StoredRun(out).trials.items() if "cause" in item[1])

@@ -12,7 +12,8 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     request = Request(given_settings(arguments), arguments.config)
     from fedrbn_ray.experiments.run import run_experiment  # Late, for a quick --help.
 
-    return run_experiment(request, arguments.dry_run, arguments.resume).finished
+    how = {name: getattr(arguments, name) for name in ("dry_run", "resume", "same_code")}
+    return run_experiment(request, **how).finished
 
 
 if __name__ == "__main__":

@@ -156,9 +156,12 @@ class Peeks(Method):
         return self.settings.lambda_ * super().st_loss(step)
 
 
-class NoReturn(Method):
-    def at_loss(self, step):
-        super().at_loss(step)
+class Shadows(Method):
+    attack: str = "pgd"
+
+
+class NoHook(Method):
+    def train_step(self, step): ...
 
 
 class WrongBN(Method):
@@ -294,8 +297,3 @@ class InheritsMisspelt(_MisspeltBase):
 
 class NeverPropagates(Method):
     def bn_similarity(self, server, sources, targets): ...
-
-
-class ReadsRatio(Method):
-    def st_loss(self, step):
-        return super().st_loss(step) * self.settings.at_ratio

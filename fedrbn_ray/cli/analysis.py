@@ -24,10 +24,13 @@ def run_on_folders(
             "the first rows minus the second, with intervals, as in fedrbn fatbn; may be repeated"
         )
         parser.add_argument("--compare", metavar=("ROWS", "ROWS"), help=about, **pair)
+    about = "average over the versions of your own code, initial weights and partitions"
+    parser.add_argument("--same-code", action="store_true", help=about)
     arguments = parser.parse_args(argv)
     from fedrbn_ray.reporting import commands  # Late, for a quick --help.
 
-    results = commands.read(arguments.folders, arguments.name, getattr(arguments, "compare", []))
+    compared = getattr(arguments, "compare", [])
+    results = commands.read(arguments.folders, arguments.name, compared, arguments.same_code)
     if table:
         commands.one_table(results, table, arguments.format)
     elif figure:

@@ -58,6 +58,8 @@ def make_parser(command: str, description: str | None) -> argparse.ArgumentParse
     parser.add_argument("--dry-run", action="store_true", help=about)
     about = "continue or extend the run in --out, if it has one"
     parser.add_argument("--resume", action="store_true", help=about)
+    about = "under --resume, count your edited code as the same as what the run has had"
+    parser.add_argument("--same-code", action="store_true", help=about)
     add_flags(parser, Launch.model_fields | Settings.model_fields, lists=["reuse", "rerun"])
     return parser
 

@@ -97,7 +97,7 @@ def load_model(
 
     warnings = []
     if entry.get("code", {}).get(settings.model) not in (None, code_digest(run, trial, choice)):
-        changed = "is not what it was in training, or Python or fedrbn-ray is another release"
+        changed = "is not what it was in training, or Python is another release"
         warnings.append(f"the code of {ShortPaths([reference])(reference)} {changed}")
     bn: Statistics = "adv" if test_bn not in (None, "clean") and sources else "clean"
     return StoredModel(spec, state.round, shared, local, bn, warnings)

@@ -4,14 +4,12 @@ Made-up images prove nothing about an error that the user's code raises itself. 
 checks refuse a method here, and any other error is left to the run, which has the real traceback.
 """
 
-import dis
-import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from io import StringIO
-from itertools import pairwise
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
@@ -94,7 +92,8 @@ class DrySteps:
     """An ST user and an AT user, each in the first round and then in the last."""
 
     def __init__(self, spec: TrialSpec, users: Sequence[User]) -> None:
-        settings = spec.settings.model_copy(update={"local_epochs": 1})
+        self._batch, self._epochs = spec.settings.batch_size, spec.settings.local_epochs
+        settings = spec.settings.model_copy(update={"batch_size": _IMAGES})
         self._users, num_classes = users, spec.num_classes
         self._spec = _WatchedSpec(settings, spec.architecture, num_classes, spec.handling)
         images = np.random.default_rng(0).random((_IMAGES, 3, *[settings.image_size] * 2))
@@ -128,41 +127,39 @@ class DrySteps:
         weights, broadcast = server.aggregation_weights(users), server.broadcast(state)
         by_role = {user.at: user for user in [*server.view(state).users, *users]}
         for task in server.tasks(state, list(by_role.values()), weights[:1] * len(by_role)):
-            user = replace(task.user, train=np.arange(_IMAGES))
-            self._try_user(broadcast, replace(task, user=user))
+            self._try_user(broadcast, task)
 
     def _try_user(self, broadcast: Broadcast, task: TrainTask) -> None:
         spec, role = self._spec, ROLES[task.user.at]
-        f, kept = spec.network(kind=_Guarded), Tensors()
+        f = spec.network(kind=_Guarded)
         assert isinstance(f, _Guarded)
         f.guard(self._dataset.images.shape[1:])
         shared = broadcast.shared | broadcast.frozen
         start, passes = f.place(shared | task.local), Counter[str]()
-        last = replace(task, calibrate=any(user.at for user in self._users))
-        adv, adv_moved = [name for name in start if name.endswith(".adv_var")], False
-        for round_, each in [(1, task), (spec.settings.rounds, last)]:
-            f.load(start)
-            sent = replace(broadcast, round=round_), each, f.place(shared), kept
-            work = local_epochs(f, Batches(self._dataset, f.device), *sent).work
-            to_arrays(kept, "step.kept")
-            needed, paper = work[f"{role}.needed"] / _IMAGES, work[f"{role}.paper"] / _IMAGES
-            other = round(work[f"{role}.other"] / _IMAGES)
-            self.passes[task.user.at] = Passes(needed, paper, other)
-            passes += f.passes + Counter(attacked_rounds=int(f.passes["attack"] > 0))
-            adv_moved |= any(not f.tensors()[name].equal(start[name]) for name in adv)
-        hook = getattr(spec.method, f"{role}_loss")
-        if passes["forward"] and not passes["backward"] and _lacks_return(hook):
-            raise InputError(f"{role}_loss leaves no gradient; is a `return` missing?")
-        if task.user.at and adv and passes["attacked_rounds"] == 2 and not adv_moved:
+        adv, costs, adv_moved = [name for name in start if name.endswith(".adv_var")], [], False
+        for batches, epochs in [(1, 1), (2, 1), (1, 2)]:
+            settings = spec.settings.model_copy(update={"local_epochs": epochs})
+            user = replace(task.user, train=np.arange(batches * _IMAGES) % _IMAGES)
+            info = replace(task.info, images=len(user.train))
+            first, kept = replace(task, user=user, info=info), Tensors()
+            last = replace(first, calibrate=any(user.at for user in self._users))
+            for round_, each in [(1, first), (settings.rounds, last)]:
+                f.load(start)
+                sent = replace(broadcast, spec=replace(spec, settings=settings), round=round_)
+                batcher = Batches(self._dataset, f.device)
+                work = local_epochs(f, batcher, sent, each, f.place(shared), kept).work
+                to_arrays(kept, "step.kept")
+                passes += Counter(attack_free=int(not f.passes["attack"]))
+                adv_moved |= any(not f.tensors()[name].equal(start[name]) for name in adv)
+            costs.append([work[f"{role}.{kind}"] for kind in ("needed", "paper", "other")])
+        # A round's work is some that is done once, some for each batch, and some for each step.
+        one, two_batches, two_epochs = np.array(costs) / _IMAGES
+        sizes = [len(user.train) for user in self._users if user.at == task.user.at]
+        steps, once = two_epochs - one, (2 * one - two_batches) * min(1, self._batch / fmean(sizes))
+        needed, paper, other = steps + (two_batches - two_epochs + once) / self._epochs
+        self.passes[task.user.at] = Passes(float(needed), float(paper), round(other))
+        if task.user.at and adv and not passes["attack_free"] and not adv_moved:
             raise InputError(
                 "at_loss never updates BN_a, which the model is tested with; pass the attacked "
                 'images as step.f(images, "adv")'
             )
-
-
-def _lacks_return(hook: Callable[..., object]) -> bool:
-    """Whether no batch at all could get a gradient from it."""
-    steps = list(dis.get_instructions(inspect.unwrap(hook)))
-    returned = (before for before, step in pairwise(steps) if step.opname == "RETURN_VALUE")
-    returns = any(step.opname != "LOAD_CONST" for step in returned)
-    return not (returns or any(step.argval in ("backward", "grad") for step in steps))

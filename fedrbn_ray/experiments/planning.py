@@ -21,9 +21,10 @@ from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.parts import check_parts
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
+from fedrbn_ray.runs.resuming import model_key
 from fedrbn_ray.utils.errors import TooLargeError
 from fedrbn_ray.utils.paths import ShortPaths
-from fedrbn_ray.utils.plugins import is_reference, plugin
+from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.tracebacks import user_code
 
 
@@ -65,6 +66,7 @@ class Planner:
         self._partitions = partitions  # By file.
         self._domains, self._labels, self._named = domains, labels, named
         self._stored = stored  # The trials of the run that is resumed.
+        self._owners = {model_key(p["settings"]): n for n in stored for p in stored[n]["points"]}
         self.costs, self._models = Costs(), Models(classes)
         self._trials: dict[Hashable, Trial] = {}
         self._keys: dict[str, list[Hashable]] = {}  # By point.
@@ -108,11 +110,11 @@ class Planner:
         if not at_users:
             effective |= dict.fromkeys(("at_domains", "at_loss", "at_beta", "attack_budgets"))
 
-        # Own code may read the very value of one that only makes the users.
-        named = plugin(settings.method).names if is_reference(settings.method) else ()
-        merged = set(MAKES_USERS).difference(method.reads, named)
-        others = (value for name, value in effective.items() if name not in merged)
-        key = _digest(users), _digest(unseen), *others
+        own = is_reference(settings.method)  # It may read one that only makes the users.
+        others = (value for name, value in effective.items() if own or name not in MAKES_USERS)
+        key: Hashable = _digest(users), _digest(unseen), *others
+        if own:  # Those that a stored run has merged stay one trial.
+            key = self._owners.get(model_key(asked), key)
         return _Identity(key, method, users, unseen, point, effective, model)
 
     def _add(self, settings: Settings) -> Hashable:

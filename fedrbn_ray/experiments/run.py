@@ -47,6 +47,7 @@ def run_experiment(
     resume: bool,
     observers: Sequence[Observer] = (),
     given: Mapping[str, Any] | None = None,
+    same_code: bool = False,
 ) -> Ended:
     """`given` is data from a Python call."""
     launch, space = request.launch, request.space
@@ -115,7 +116,7 @@ def run_experiment(
             stack.enter_context(tracking(name, str(store).rpartition("/")[2], backend.say))
             for name in launch.trackers
         ]
-        folder = _claim(store, sweep.trials, about, resume, rerun, stack)
+        folder = _claim(store, sweep.trials, about, resume, rerun, same_code, stack)
         if manifest and launch.example_images is not None:
             remove_examples(folder.files, folder.trial_folders.values(), launch.example_images)
         shown = (out if isinstance(store, Folder) else str(store)).rstrip("/")
@@ -160,14 +161,15 @@ def _claim(
     about: dict[str, Any],
     resume: bool,
     rerun: set[str],
+    same_code: bool,
     stack: ExitStack,
 ) -> RunWriter:
     try:
         ours = stack.enter_context(sole_writer(store))
         if isinstance(store, Folder):
-            return RunWriter(store.path, trials, about, resume, None, ours, rerun)
+            return RunWriter(store.path, trials, about, resume, None, ours, rerun, same_code)
         copy = stack.enter_context(scratch_folder()) / "run"
-        return RunWriter(copy, trials, about, resume, store, ours, rerun)
+        return RunWriter(copy, trials, about, resume, store, ours, rerun, same_code)
     except StorageError as error:  # Nothing has run yet, and another --out would mend it.
         raise InputError(str(error)) from None
 

@@ -134,7 +134,9 @@ class Sweep:
         if done := sum(map(folder.is_finished, self.trials)):
             console.print(f"Resuming: {done} of {len(self.trials)} trials are done")
         for trial in filter(folder.has_other_code, self.trials):
-            changed = "finished before its code changed, and is not redone without --rerun"
+            changed = (
+                "finished before its code changed, and stays apart without --rerun or --same-code"
+            )
             console.print(f"Note: {trial.name} {changed}")
         for name in folder.without_weights:
             console.print(f"Note: the weights of {name} are gone, so it is taken up again")

@@ -17,7 +17,7 @@ from fedrbn_ray.federated.server import Names, Server
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.state import State
 from fedrbn_ray.methods.fedrbn import propagate_uniformly
-from fedrbn_ray.methods.registry import held_tensors, mixes_as_fedrbn
+from fedrbn_ray.methods.registry import mixes_as_fedrbn
 from fedrbn_ray.models.dual_bn import Statistics
 
 
@@ -54,7 +54,6 @@ class Federation:
         self.unseen = unseen
         self._names = initial_state(spec, users)[1]
         self._server = partial(Server, spec, users, self._names, costs=costs)
-        self.stray: set[str] = set()  # Attributes that the server's hooks have put tensors in.
         self._targets = [user.id for user in users if not user.at]
 
     def initial_state(self) -> State:
@@ -62,9 +61,7 @@ class Federation:
 
     def run_round(self, state: State) -> tuple[State, RoundReport]:
         start, server = time.perf_counter(), self._server(state)
-        before = held_tensors(server.method)
         state, updates = run_round(state, server, self._clients)
-        self.stray |= {name for name, _ in held_tensors(server.method).keys() - before.keys()}
         results = [each for update in updates for each in update.users.values()]
         losses = {  # fmean sums exactly, so the users' order does not matter.
             name: fmean(each.losses[name] for each in results if name in each.losses)

@@ -136,8 +136,6 @@ class Training:
             notes.append(f"{blank} users' adversarial BN was never trained or received")
         if method.local_bn and (untrained := len(federation.users) - len(state.trained)):
             notes.append(f"{untrained} users had not trained, and were tested with untrained BN")
-        for name in sorted(federation.stray):
-            notes.append(f"tensors in self.{name} are no lasting state; keep them in server.kept")
         for role in ROLES if own else ():
             if self.last.work[f"{role}.images"] and not self.last.work[f"{role}.backward"]:
                 notes.append(f"after the warm-up, no {role.upper()} user's logits got a gradient")

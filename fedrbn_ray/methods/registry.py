@@ -1,17 +1,13 @@
 """From settings to a method: its class, its own settings, and those of ours that it reads."""
 
 import importlib
-import inspect
 import typing
-from collections import ChainMap
 from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeGuard, cast
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from fedrbn_ray.config.catalogue import METHODS, PAPER_METHODS
 from fedrbn_ray.config.schema import OWN, Settings
@@ -27,11 +23,6 @@ from fedrbn_ray.utils.tracebacks import user_code
 _DECLARED = frozenset({"rounds", *Settings.names("method")} - {"method"})
 _NAMES = Settings.names()
 _HOOKS = [name for name in vars(Method) | vars(Propagation) if not name.startswith("_")]
-# Only a setting that is spelt like one of these is suspect. Later hooks must refuse no old setting.
-_SWITCHES_AND_LOSSES = (
-    *("local_bn", "dual_bn", "propagates", "reads", "stays_local", "aggregation_weights"),
-    *("at_loss", "st_loss", "attack", "attack_objective"),
-)
 _FINITE = TypeAdapter(FiniteFloat)
 
 
@@ -44,14 +35,21 @@ class _Own(NamedTuple):
 class _UndeclaredError(InputError, AttributeError): ...
 
 
-class _Readable:
-    def __init__(self, settings: Settings, reads: Sequence[str]) -> None:
-        self._settings, self._hidden = settings, _DECLARED - set(reads)
+class _Declared(Settings):
+    """The run's settings, without those that the method would have to declare."""
 
     def __getattr__(self, name: str) -> Any:
-        if (setting := name.removesuffix("_")) in self._hidden:
+        if (setting := name.removesuffix("_")) in _DECLARED:
             raise _UndeclaredError(f"to read {setting}, a method must have reads = ({setting!r},)")
-        return getattr(self._settings, name)
+        return super().__getattr__(name)  # type: ignore[misc]
+
+    @classmethod
+    def of(cls, settings: Settings, reads: Sequence[str]) -> Settings:
+        declared = settings.model_copy()
+        object.__setattr__(declared, "__class__", cls)
+        for name in _DECLARED.difference(reads):
+            del vars(declared)[name + "_" * (name == "lambda")]
+        return declared
 
 
 def method_class(name: str) -> type[Method]:
@@ -68,36 +66,23 @@ def _is_method(thing: object) -> TypeGuard[type[Method]]:
 
 
 def overrides(method: Method, hook: str) -> bool:
-    """A class from before a hook existed may use its name for a setting or a helper of its own."""
-    its, name = getattr(method, hook), method.settings.method
-    if not callable(its) or getattr(its, "__func__", None) is getattr(Method, hook):
-        return False
-    arguments = [None] * (len(inspect.signature(getattr(Method, hook)).parameters) - 1)
-    try:
-        inspect.signature(its).bind(*arguments)
-    except TypeError:
-        return hook not in plugins.plugin(name).names
-    return True
-
-
-def held_tensors(method: Method) -> dict[tuple[str, int], Tensor]:
-    """Those in the attributes of the instance or its classes, by attribute and identity."""
-    attributes = ChainMap(vars(method), *(dict(vars(kind)) for kind in type(method).__mro__))
-    leaves = ((name, leaf) for name, value in attributes.items() for leaf in tree_leaves(value))
-    return {(name, id(leaf)): leaf for name, leaf in leaves if isinstance(leaf, Tensor)}
+    return getattr(getattr(method, hook), "__func__", None) is not getattr(Method, hook)
 
 
 def check_spelling(name: str) -> None:
     """A misspelt hook overrides nothing, and its parent's results would pass for the method's."""
-    kind = method_class(name)
-    used = {*_HOOKS, *plugins.plugin(name).names}
-    settings = {each for base in kind.__mro__ for each in inspect.get_annotations(base)}
-    # A base class may well hold helpers for other subclasses, so only near misses count there.
-    inherited = [each for each in dir(kind) if get_close_matches(each, _HOOKS, cutoff=0.92)]
-    for each in (each for each in [*vars(kind), *inherited] if each[0] != "_" and each not in used):
-        problem = unknown("hook", each, _HOOKS)
-        if each not in settings or get_close_matches(each.lower(), _SWITCHES_AND_LOSSES):
-            raise InputError(f"{problem}. Nothing uses {each}; to keep it, call it _{each}")
+    built_in = {base for each in METHODS for base in method_class(each).__mro__}
+    own = {
+        n: v
+        for base in method_class(name).__mro__
+        if base not in built_in
+        for n, v in vars(base).items()
+    }
+    unused = [hook for hook in _HOOKS if hook not in own]
+    for each in (each for each in own if each[0] != "_" and each not in _HOOKS):
+        lone = callable(own[each]) and not any(callable(own.get(hook)) for hook in _HOOKS)
+        if lone or get_close_matches(each.lower(), unused, cutoff=0.9):
+            raise InputError(f"{unknown('hook', each, _HOOKS)}. To keep {each}, call it _{each}")
 
 
 @cache
@@ -155,7 +140,10 @@ def make_method(settings: Settings) -> Method:
     own = _own_settings(cast(type, kind)).items()
     values = {each.attribute: settings.own.get(key, each.default) for key, each in own}
     vars(method).update(values)
-    method.settings = cast(Settings, _Readable(settings, kind.reads))
+    method.settings = _Declared.of(settings, kind.reads)
+    for hook in (hook for hook in _HOOKS if callable(getattr(Propagation, hook))):
+        if hasattr(kind, hook) and not callable(getattr(kind, hook)):
+            raise InputError(f"{settings.method}: its setting {hook} hides that hook; rename it")
     kind.__init__(method)
     for name in (name for name, value in values.items() if getattr(method, name) != value):
         problem = f"its __init__ overwrites the setting {name}, as @dataclass's does"
@@ -175,7 +163,7 @@ def show_mixing_settings(method: Method, settings: Settings) -> None:
     """To `propagate` alone, since sweeps merge the trials in which FedRBN's ignores them."""
     if method.propagates:
         reads = [*method.reads, "weights", "temperature"]
-        method.settings = cast(Settings, _Readable(settings, reads))
+        method.settings = _Declared.of(settings, reads)
 
 
 def mixes_as_fedrbn(method: Method) -> bool:

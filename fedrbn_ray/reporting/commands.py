@@ -16,8 +16,10 @@ from fedrbn_ray.utils.terminal import make_console
 from fedrbn_ray.utils.text import printable
 
 
-def read(folders: Sequence[str | Path], names: Pairs, compared: Pairs) -> Results:
-    results = replace(gather(folders), compared=compared)
+def read(
+    folders: Sequence[str | Path], names: Pairs, compared: Pairs, same_code: bool = False
+) -> Results:
+    results = replace(gather(folders, same_code), compared=compared)
     give_names(results, names)
     return results
 

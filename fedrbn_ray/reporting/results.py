@@ -1,6 +1,6 @@
 """The results of several runs, gathered so that nothing but seeds is ever averaged."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
@@ -217,11 +217,12 @@ def varied(configs: Sequence[Configuration]) -> list[str]:
     return [name for name in names if len({c.settings[name] for c in configs} - {None}) > 1]
 
 
-def gather(folders: Sequence[str | Path]) -> Results:
+def gather(folders: Sequence[str | Path], same_code: bool = False) -> Results:
     distinct = {f if "://" in str(f) else expanded(f).resolve(): f for f in folders}
     runs = [StoredRun(folder) for folder in distinct.values()]
     configs: dict[Hashable, Configuration] = {}
     repeats: list[tuple[SeedResult, SeedResult]] = []
+    versions = {} if same_code else _versions(runs)
     for run, data in zip(runs, _data_names(runs), strict=True):
         about = run.manifest["data"]
         pool = min(domain["pool"] for domain in about["domains"].values())
@@ -230,7 +231,7 @@ def gather(folders: Sequence[str | Path]) -> Results:
         results = {(row["trial"], row["test_bn"] or None): row for row in rows}
         for name, trial in run.trials.items():
             for point in trial["points"]:
-                settings = point["settings"] | {"data": data}
+                settings = point["settings"] | {"data": data} | versions.get((run, name), {})
                 seed, bn = settings.pop("seed"), point["test_bn"]
                 sizes = pool, tests, trial["users"], trial["at_users"], trial["unseen_users"]
                 config = Configuration(settings, list(about["domains"]), about["classes"], *sizes)
@@ -249,6 +250,24 @@ def gather(folders: Sequence[str | Path]) -> Results:
         config.settings = names | short.within(config.settings)
     remarks = _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order)
     return Results(runs, in_order, [*map(short, remarks + _without_effect(in_order))])
+
+
+def _versions(runs: Sequence[StoredRun]) -> dict[tuple[StoredRun, str], dict[str, str]]:
+    """Returns a setting `version` for each trial with a file of the user's own, such as its code
+    or its initial weights, of which other trials had another version."""
+    same = {old: new for run in runs for old, new in run.manifest.get("same_code", {}).items()}
+    files = {}
+    for run, (name, trial) in ((each, item) for each in runs for item in each.trials.items()):
+        files[run, name] = {part: same.get(old, old) for part, old in trial.get("code", {}).items()}
+        for setting, key in FILE_DIGESTS.items():
+            files[run, name][trial["settings"][setting], trial["settings"]["model"]] = trial.get(
+                key
+            )
+    counts = Counter(part for part, _ in {item for own in files.values() for item in own.items()})
+    digests = {
+        k: [d[:6] for part, d in own.items() if counts[part] > 1] for k, own in files.items()
+    }
+    return {k: {"version": "+".join(each)} for k, each in digests.items() if each}
 
 
 def _data_names(runs: Sequence[StoredRun]) -> list[str]:
@@ -300,17 +319,14 @@ def _mixed(configs: Sequence[Configuration]) -> list[str]:
             versions[f"the code of fedrbn-ray {release}"].add(packages[SOURCE])
         for actor in trial.get("actors", [])[:1]:
             sources.add(f"fedrbn-ray {release} on {actor['device']}")
-        for name, digest in trial.get("code", {}).items():
-            versions[f"the code of {name}"].add(digest)
-        for setting, key in FILE_DIGESTS.items():
-            versions[f"{trial['settings'][setting]} for {trial['settings']['model']}"].add(
-                trial.get(key)
-            )
     origins = [" and ".join(sorted(sources))] if len(sources) > 1 else []
     for name, digests in versions.items():
         if len(digests) > 1:
             origins.append(f"{len(digests)} versions of {name}")
-    return [f"These results come from {origin}." for origin in origins]
+    remarks = [f"These results come from {origin}." for origin in origins]
+    if any(config.settings.get("version") for config in configs):
+        remarks.append("A file of yours has several versions, which only --same-code averages.")
+    return remarks
 
 
 def _repeats(repeats: Sequence[tuple[SeedResult, SeedResult]]) -> list[str]:

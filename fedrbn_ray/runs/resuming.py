@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedrbn_ray.runs.layout import FILE_DIGESTS
+from fedrbn_ray.utils.code_digest import DIGEST_LENGTH
 from fedrbn_ray.utils.errors import InputError
 
 Manifest = Mapping[str, Any]
@@ -72,6 +73,21 @@ def point_key(point: Manifest, *ignored: str) -> str:
     """Equal for a stored point and a planned one that are the same."""
     read = {k: v for k, v in point["settings"].items() if k not in (*MAY_CHANGE, *ignored)}
     return json.dumps([read, point["test_bn"]], sort_keys=True)
+
+
+def model_key(settings: Manifest) -> str:
+    """Equal for two points that differ at most in how their model is tested."""
+    return point_key({"settings": settings, "test_bn": None}, "test_bn")
+
+
+def same_code(stored: Manifest, now: Mapping[str, str], said: bool) -> dict[str, str]:
+    """Returns the digest that each earlier one counts as. One by an older rule cannot differ."""
+    digests = (
+        item for trial in stored["trials"].values() for item in trial.get("code", {}).items()
+    )
+    more = {old: now[k] for k, old in digests if k in now and (said or len(old) < DIGEST_LENGTH)}
+    earlier: dict[str, str] = stored.get("same_code", {})
+    return earlier | more if said else more | earlier
 
 
 def _points(trial: Manifest, *ignored: str) -> frozenset[str]:

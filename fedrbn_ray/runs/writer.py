@@ -22,13 +22,14 @@ from fedrbn_ray.runs.manifest import parse_manifest
 from fedrbn_ray.runs.migrations import for_every_point
 from fedrbn_ray.runs.outcomes import outcomes_file
 from fedrbn_ray.runs.records import Observer, Placement, Trial
-from fedrbn_ray.runs.resuming import check_continues
+from fedrbn_ray.runs.resuming import check_continues, same_code
 from fedrbn_ray.runs.store import Folder, Store
 from fedrbn_ray.runs.superseding import forget_training, set_aside
 from fedrbn_ray.utils.errors import InputError, StorageError
 from fedrbn_ray.utils.paths import ShortPaths
 
 _DONE = ("finished", "stopped")
+_CHOICES = ("example_images", "same_code")  # A resume may change them.
 _PAUSE_IN_A_FOLDER, _PAUSE_IN_A_BUCKET = 0.1, 15.0  # Seconds between saves, at least.
 
 
@@ -72,6 +73,7 @@ class RunWriter(Observer):
         remote: Store | None = None,
         still_ours: Callable[[], bool] = lambda: True,
         rerun: Collection[str] = (),
+        is_same_code: bool = False,
     ) -> None:
         self._still_ours = still_ours
         self._pause = _PAUSE_IN_A_BUCKET if remote else _PAUSE_IN_A_FOLDER
@@ -94,10 +96,13 @@ class RunWriter(Observer):
         self.fingerprint: str = about["data"]["fingerprint"]
         self._trials = {trial.name: self._entry(trial) for trial in trials}
         self._manifest = {"format_version": layout.FORMAT_VERSION, **about, "trials": self._trials}
+        self._manifest["same_code"] = {}
         store = self.files.store
         check_usable(store, resume)
         if resume and (stored := store.read(MANIFEST)) is not None:
-            self._take_up(parse_manifest(stored, store), store, rerun)
+            manifest = parse_manifest(stored, store)
+            self._manifest["same_code"] = same_code(manifest, self._code, is_same_code)
+            self._take_up(manifest, store, rerun)
         else:
             self._write_manifest()
             for name in COLUMNS:
@@ -116,6 +121,7 @@ class RunWriter(Observer):
             "init_digest": trial.start and trial.start.digest,
             "partition_digest": trial.partition and trial.partition.digest,
             "points": [point._asdict() for point in trial.points],
+            "code": {name: self._code[name] for name in trial.code if name in self._code},
         }
 
     def add(self, trials: Sequence[Trial], search: dict[str, Any] | None) -> None:
@@ -169,9 +175,12 @@ class RunWriter(Observer):
         return self._trials[trial.name]["status"] in _DONE
 
     def has_other_code(self, trial: Trial) -> bool:
-        """Whether the user's code has changed since it finished. 0.4's digests were shorter."""
-        stored = self._trials[trial.name].get("code", {}).items()
-        return any(len(old) == len(self._code[k]) and old != self._code[k] for k, old in stored)
+        return self._changed_code(self._trials[trial.name]) is not None
+
+    def _changed_code(self, entry: dict[str, Any]) -> str | None:
+        """Returns a part of the user's own that has changed since the trial ran with it."""
+        same, stored = self._manifest["same_code"], entry.get("code", {}).items()
+        return next((k for k, old in stored if self._code.get(k) not in (old, same.get(old))), None)
 
     @property
     def finished(self) -> bool:
@@ -204,6 +213,12 @@ class RunWriter(Observer):
             elif old["status"] == "stopped":
                 self._trials[name] = old
             else:
+                begun = name not in rerun and store.names(f"{old['folder']}/{layout.CHECKPOINTS}")
+                if begun and (part := self._changed_code(old)):
+                    raise InputError(
+                        f"--resume cannot continue {name}: the code of {part} has changed; pass "
+                        f"--rerun {name}, or --same-code if the change cannot alter a result"
+                    )
                 if whole:
                     replaced.add(name)
                 kept = () if name in rerun else ("started", "notices")
@@ -217,7 +232,7 @@ class RunWriter(Observer):
         keys = ("created", "arguments", "directory", "packages", "code", "hardware")
         resumed = [*stored.get("resumed", []), {key: self._manifest.get(key) for key in keys}]
         grown = {"trials": self._trials, "left_out": self._manifest["left_out"], "resumed": resumed}
-        self._manifest = stored | grown | {"example_images": self._examples}
+        self._manifest = stored | grown | {k: self._manifest.get(k) for k in _CHOICES}
         if replaced:
             self.superseded = f"before-resume-{len(resumed)}"
             set_aside(self.files, self.superseded, replaced)
@@ -300,7 +315,6 @@ class RunWriter(Observer):
                 status="finished",
                 actors=[actor._asdict() for actor in actors],
                 packages=self._packages,
-                code={name: self._code[name] for name in trial.code if name in self._code},
             )
 
     def on_stop(self, trial: Trial, round_: int) -> None:

@@ -1,72 +1,47 @@
-"""A digest of the code that cloudpickle would send with the user's class or function.
+"""A digest of the user's source files. No comment, blank line or move changes it."""
 
-It is of compiled code, which a notebook has too, and which no comment or move changes.
-"""
-
-import dis
+import ast
 import hashlib
-import io
+import linecache
 import sys
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
-
-import cloudpickle
 
 from fedrbn_ray.utils.tracebacks import is_users_file
 
-DIGEST_LENGTH = 16  # Releases up to 0.4 made 12 digits, by another rule.
-_OPENED = (type, FunctionType, CodeType, ModuleType, CellType, dict, list, tuple, partial)
-_KEPT = ("__defaults__", "__closure__")
-_WRAPPERS = (staticmethod, classmethod, property)
+DIGEST_LENGTH = 20  # A shorter one was made by another rule, and cannot be compared.
 
 
-class CodeReader(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, thing: object) -> None:
-        super().__init__(io.BytesIO())
-        self._parts: set[str] = set()
-        self.names: set[str] = set()  # That a function of another name refers to.
-        self.dump(thing)
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256("".join(sorted(self._parts)).encode()).hexdigest()[:DIGEST_LENGTH]
-
-    def persistent_id(self, thing: object) -> str | None:
-        """Pickle shows every object here, and opens those that get no id."""
-        if isinstance(thing, CodeType):
-            self.names |= set(thing.co_names) - {thing.co_name}
-            self._add(thing.co_qualname, thing.co_code, thing.co_names, thing.co_consts)
-            for step in dis.get_instructions(thing):
-                if step.opname == "IMPORT_NAME":
-                    self._add(_users_source(step.argval, Path(thing.co_filename).parent))
-        elif isinstance(thing, dict):  # Python's own entries hold the file's name and lines.
-            for key, value in thing.items():
-                if key in _KEPT or not str(key).startswith(("__", "_cloudp")):
-                    self._add(key, value)
-        elif isinstance(thing, type | partial):
-            self._add(thing, getattr(thing, "__bases__", ()))
-        return None if isinstance(thing, _OPENED + _WRAPPERS) else "closed"
-
-    def _add(self, *parts: object) -> None:
-        self._parts.add(ascii(_plain(parts)))
+def code_digest(files: Iterable[str], values: Iterable[object] = ()) -> str:
+    """Returns that of these files or notebook cells, and of the user's files that they import."""
+    trees, left = dict[str, str](), list(files)
+    while left:
+        if (file := left.pop()) not in trees:
+            linecache.checkcache(file)
+            source = "".join(linecache.getlines(file))
+            try:
+                trees[file] = ast.dump(tree := ast.parse(source))
+                left += _imported(tree, Path(file).parent)
+            except SyntaxError:  # An import that never runs may name such a file.
+                trees[file] = source
+    parts = sorted({*trees.values(), *map(ascii, values)})
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-def _users_source(module: str, beside: Path) -> list[bytes]:
-    files = (Path(folder, f"{module.replace('.', '/')}.py") for folder in [str(beside), *sys.path])
-    return [file.read_bytes() for file in files if is_users_file(str(file)) and file.is_file()][:1]
+def _imported(tree: ast.AST, folder: Path) -> Iterator[str]:
+    """Yields the user's files that any import statement names, even within a function."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
+            roots = [str(folder) + "/.." * (level - 1), *([] if level else sys.path)]
+            for alias in node.names:
+                parts = f"{package}.{alias.name}".strip(".").split(".")
+                for end in range(1, len(parts) + 1):
+                    yield from _first_file(roots, parts[:end])
 
 
-def _plain(value: Any) -> object:
-    if isinstance(value, int | float | str | bytes):
-        return value
-    if isinstance(value, tuple | list):
-        return [_plain(each) for each in value]
-    if isinstance(value, set | frozenset):
-        return sorted(ascii(_plain(each)) for each in value)
-    if isinstance(value, CellType):
-        return _plain(value.cell_contents)
-    if isinstance(value, partial):
-        return _plain((value.func, value.args))
-    return getattr(value, "__qualname__", type(value).__name__)
+def _first_file(roots: Iterable[str], module: list[str]) -> list[str]:
+    paths = (Path(root, *module) for root in roots)
+    files = (file for path in paths for file in (path / "__init__.py", Path(f"{path}.py")))
+    found = next((str(file.resolve()) for file in files if file.is_file()), "")
+    return [found] if is_users_file(found) else []

@@ -7,9 +7,11 @@ on every node of a cluster, and an edit during a sweep does not reach its later 
 import importlib
 import inspect
 import io
+import linecache
 import marshal
 import os
 import pickle
+import re
 import sys
 import typing
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +23,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from fedrbn_ray.utils.code_digest import CodeReader
+from fedrbn_ray.utils.code_digest import code_digest
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import expanded
 from fedrbn_ray.utils.tracebacks import is_users_file, user_code
@@ -30,7 +32,6 @@ from fedrbn_ray.utils.tracebacks import is_users_file, user_code
 class Plugin(NamedTuple):
     pickled: bytes | InputError  # The local back end does without.
     digest: str
-    names: set[str]  # Of the variables and attributes that its code uses.
 
 
 class OwnCode(NamedTuple):
@@ -56,8 +57,24 @@ class OwnCode(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """It also notes the files or cells of the code that it sends, and the plain values."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.sources: set[str] = set()
+        self.values: list[object] = []
+
+    def persistent_id(self, thing: object) -> None:
+        # cloudpickle gives each class a random name.
+        if isinstance(thing, int | float | str) and not re.fullmatch("[0-9a-f]{32}", str(thing)):
+            self.values.append(thing)
+
     def reducer_override(self, thing: object) -> Any:
         if isinstance(thing, CodeType):  # cloudpickle would drop its file, which a traceback needs.
+            if linecache.getlines(thing.co_filename):
+                self.sources.add(thing.co_filename)
+            else:
+                self.values.append(marshal.dumps(thing, 2))
             return marshal.loads, (marshal.dumps(thing),)
         return super().reducer_override(thing)
 
@@ -162,17 +179,19 @@ def _register(reference: str, thing: Any) -> None:
         if any(isinstance(hint, str) for hint in inspect.get_annotations(base).values()):
             base.__annotations__ = annotations(base)
     pickled: bytes | InputError
-    with _by_value(_users_modules().values()):
-        try:
-            with user_code(f"cannot send {reference} to the actors"):
-                _Pickler(file := io.BytesIO()).dump(thing)
-                pickled = file.getvalue()
-        except InputError as error:
-            pickled = error
-        home = inspect.getmodule(thing)  # It is read even if it is installed.
-        with _by_value([home] if home and getattr(home, "__file__", "").endswith(".py") else []):
-            code = CodeReader(thing)
-    _loaded[reference], _plugins[reference] = thing, Plugin(pickled, code.digest, code.names)
+    pickler = _Pickler(file := io.BytesIO())
+    try:
+        with user_code(f"cannot send {reference} to the actors"), _by_value(_users_modules()):
+            pickler.dump(thing)
+        pickled = file.getvalue()
+    except InputError as error:
+        pickled = error
+    # Its file counts even if it is installed. Without one, a global may come from any cell.
+    if Path(home := getattr(inspect.getmodule(thing), "__file__", None) or "").is_file():
+        digest = code_digest([home, *filter(is_users_file, pickler.sources)])
+    else:
+        digest = code_digest(pickler.sources, [pickler.values])
+    _loaded[reference], _plugins[reference] = thing, Plugin(pickled, digest)
 
 
 def _users_modules() -> dict[str, ModuleType]:
@@ -186,9 +205,9 @@ def _users_modules() -> dict[str, ModuleType]:
 
 
 @contextmanager
-def _by_value(modules: Iterable[ModuleType]) -> Iterator[None]:
+def _by_value(modules: Mapping[str, ModuleType]) -> Iterator[None]:
     with ExitStack() as stack:
-        for module in modules:
+        for module in modules.values():
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)

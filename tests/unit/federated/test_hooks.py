@@ -133,23 +133,6 @@ def test_an_own_propagation_replaces_fedrbns(using):
     assert federation.alpha(state) is None
 
 
-def test_classes_from_before_the_servers_hooks_mean_what_they_meant(using):
-    class Old(Method):
-        local_bn = dual_bn = propagates = True
-
-        def st_loss(self, step):
-            return self.aggregate([super().st_loss(step)]) * self.propagate()
-
-        def aggregate(self, losses):
-            return sum(losses)
-
-        def propagate(self):
-            return 1
-
-    expected = run_rounds(toy_federation(lambda_=0), 2)
-    assert same(flat(run_rounds(using(Old), 2)), flat(expected))
-
-
 @pytest.mark.parametrize(
     ("hook", "answer", "message"),
     [
@@ -246,14 +229,5 @@ def test_nothing_that_a_hook_does_reaches_the_next_user(using, meddle):
     assert same(*map(flat, states))
 
 
-def test_state_outside_kept_and_an_estimated_cost_are_noted(using):
-    class Forgets(FedRBN):
-        _shared, _constant = {}, torch.ones(1)
-
-        def server_update(self, server, aggregated):
-            self._velocity = self._shared["last"] = dict(aggregated)
-            return aggregated
-
-    *_, shared, velocity, estimate = run_whole(using(Forgets, rounds=1)).notes
-    assert shared.startswith("tensors in self._shared ") and "self._velocity" in velocity
-    assert "only an estimate" in estimate and not any("_constant" in note for note in _)
+def test_an_estimated_cost_is_noted(using):
+    assert "only an estimate" in run_whole(using(type("Same", (FedRBN,), {}), rounds=1)).notes[-1]

@@ -30,7 +30,6 @@ from fedrbn_ray.federated.training import Training
 from fedrbn_ray.reporting.report import write_report
 from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.utils import plugins
-from fedrbn_ray.utils.code_digest import CodeReader
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.plugins import OwnCode
 
@@ -112,7 +111,8 @@ def test_own_settings_are_typed_swept_and_ignored_for_other_methods(tmp_path):
         ({"method": "own_code:Leaks"}, "attack adds to the weights' gradient"),
         ({"method": "own_code:GoesAround"}, "skips the normalisation"),
         ({"method": "own_code:SiloBN"}, "keeps none of conv1.weight"),
-        ({"method": "own_code:NoReturn"}, "at_loss leaves no gradient"),
+        ({"method": "own_code:Shadows"}, "its setting attack hides that hook"),
+        ({"method": "own_code:NoHook"}, "unknown hook 'train_step'"),
         ({"method": "own_code:WrongBN"}, "not 'adversarial'"),
         ({"method": "own_code:Negative"}, "finite weight of 0 or more"),
         ({"method": "own_code:KeepsNumbers"}, "step.kept holds tensors"),
@@ -195,45 +195,6 @@ def test_testing_on_an_untouched_bn_is_noted():
     assert training.test(["adv"]).notes == ["2 users' adversarial BN was never trained or received"]
 
 
-SOURCE = """
-WIDTH = 8
-def helper(x, by=2): return [x * by for _ in range(WIDTH)]
-class Base:
-    dual = True
-class Mine(Base):
-    def loss(self, x): return helper(x) or super().loss(x)  # A comment.
-def neighbour(): return 1
-"""
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "matters"),
-    [
-        *((old, new, True) for old, new in [("8", "9"), ("2", "3"), ("*", "+"), ("True", "False")]),
-        *(
-            (old, new, False)
-            for old, new in [("A comment", "B"), ("1", "5"), ("WIDTH =", "\nWIDTH =")]
-        ),
-    ],
-)
-def test_a_digest_follows_the_code_that_a_class_uses(old, new, matters):
-    digests = set()
-    for source in (SOURCE, SOURCE.replace(old, new)):
-        exec(source, cell := {"__name__": "__main__"})
-        digests.add(CodeReader(cell["Mine"]).digest)
-    assert len(digests) == 1 + matters
-
-
-def test_a_digest_follows_a_file_that_a_function_imports(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    exec("def net():\n    import helper_of_net", cell := {"__name__": "__main__"})
-    digests = set()
-    for content in ("SCALE = 1", "SCALE = 50"):
-        (tmp_path / "helper_of_net.py").write_text(content)
-        digests.add(CodeReader(cell["net"]).digest)
-    assert len(digests) == 2
-
-
 def test_methods_of_one_name_are_told_apart():
     trials = plan({"method": "own_code:Fatbn"}, {"method": "fatbn"})
     assert [trial.name for trial in trials] == ["own_code+Fatbn_seed=0", "fatbn_seed=0"]
@@ -288,14 +249,6 @@ def test_a_file_that_another_module_hides_is_not_passed_over(tmp_path):
         plugins.find("random:random", tmp_path)
 
 
-def test_results_of_two_versions_of_a_method_are_remarked_on(tmp_path):
-    for seed in (0, 1):
-        run = Dictated(tmp_path / str(seed), "method: own_code:Plain", seed=seed)
-        run.folder._code = {"own_code:Plain": str(seed)}
-        run.finish_all()
-    assert "2 versions of the code of own_code:Plain" in printed(tmp_path / "0", tmp_path / "1")[-1]
-
-
 @needs_shared("data/office_caltech_10")
 @pytest.mark.slow
 def test_resnet18_trains_under_fedrbn_on_office_caltech(tmp_path):
@@ -307,11 +260,9 @@ def test_resnet18_trains_under_fedrbn_on_office_caltech(tmp_path):
     assert manifest(tmp_path)["trials"]["fedrbn_seed=0"]["status"] == "finished"
 
 
-@pytest.mark.parametrize(("method", "trials"), [("Plain", 1), ("ReadsRatio", 2)])
-def test_shares_that_make_the_same_users_are_merged_unless_the_method_reads_them(method, trials):
-    assert (
-        len(plan(*({"method": f"own_code:{method}", "at_ratio": r} for r in (0.15, 0.2)))) == trials
-    )
+@pytest.mark.parametrize(("method", "trials"), [("fatavg", 1), ("own_code:Plain", 2)])
+def test_shares_that_make_the_same_users_are_merged_for_built_in_methods_alone(method, trials):
+    assert len(plan(*({"method": method, "at_ratio": r} for r in (0.15, 0.2)))) == trials
 
 
 def test_a_setting_without_effect_is_remarked_on(digits, tmp_path):

@@ -68,13 +68,8 @@ def test_the_formula_of_a_losss_cost_is_what_is_counted(method, loss):
     [
         ({"method": "calfat", "at_loss": "adversarial"}, "calfat has a loss of its own"),
         ({"method": "fedrob", "at_loss": "mart"}, "fedrob has a loss of its own"),
-        ({"method": "own_code:OwnLossAndWeights", "at_loss": "mart"}, "a loss of its own"),
-        ({"method": "own_code:OwnLossAndWeights", "aggregation": "uniform"}, "weighs users itself"),
         ({"method": "fedrob", "attack_budgets": "3"}, "does not train by our PGD"),
-        ({"method": "own_code:ByGrad", "attack_budgets": "3"}, "does not train by our PGD"),
         ({"at_loss": "trades", "attack_start": "none"}, "gradient is 0 at the clean image"),
-        ({"method": "own_code:OwnLossAndWeights", "attack_budgets": "3"}, "not train by our PGD"),
-        ({"method": "own_code:Median", "aggregation": "uniform"}, "weighs users itself"),
         ({"method": "calfat", "attack_start": "none"}, "the attack of calfat raises a KL"),
         ({"method": "trades", "at_beta": 1}, "take method.beta"),
         ({"at_beta": 1}, "no effect unless at_loss is trades or mart"),

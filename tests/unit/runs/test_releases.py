@@ -40,12 +40,12 @@ def test_a_run_of_release_0_4_is_read_attacked_exported_and_extended(tmp_path, m
     assert api.export(run, 1, trial="Averaged_seed=0").exists()
 
     extended = program.sweep(run, rounds=5, resume=True, backend="local")
-    whole = program.sweep(tmp_path / "whole", rounds=5, backend="local")
+    whole = program.sweep(tmp_path / "whole", at_ratio=0.3, rounds=5, backend="local")
     for trial in ("fedrbn_seed=0", "Averaged_seed=0"):
         assert StoredRun(run).trials[trial]["notices"] == ["continued from round 3"]
         files = (f"{each.folder}/trials/{trial}/last.safetensors" for each in (extended, whole))
         assert_close(*map(load_file, files), rtol=0, atol=1e-4)  # Another CPU rounds otherwise.
-    assert extended.results["macs"].equals(whole.results["macs"])
+    assert extended.results["macs"][::2].tolist() == whole.results["macs"].tolist()
 
 
 def test_a_checkpoint_with_the_servers_state_opens_whole():
