@@ -1,4 +1,4 @@
-"""Two ways in which a model hides its gradient from an attack: noise, and steps that have none."""
+"""Ways in which a model hides its gradient from an attack: noise, and steps that have none."""
 
 from functools import partial
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedrbn_ray.attacks.objectives import Function
+from fedrbn_ray.attacks.objectives import Function, input_gradient
 
 DRAWS = 20  # As in AutoAttack's `rand` version.
+_NOISE = 4 / 255
+_TOO_SENSITIVE = 5  # Trained networks gave 0.8 to 1.1, and those that round their input 17 or more.
 
 
 @torch.no_grad()
@@ -42,3 +44,16 @@ def averaged(f: Function) -> Function:
 
 def has_gradient(gradient: Tensor) -> Tensor:
     return gradient.nan_to_num().flatten(1).any(1)
+
+
+def misleads(f: Function, x: Tensor, y: Tensor) -> bool:
+    """Returns whether small noise moves the logits far more than their gradient admits, as it does
+    if most of the image passes a step that has none."""
+
+    def leads(logits: Tensor) -> Tensor:
+        return logits.gather(1, y[:, None])[:, 0] - logits.mean(1)
+
+    generator = torch.Generator(x.device).manual_seed(0)
+    a, b = (x + torch.empty_like(x).uniform_(-_NOISE, _NOISE, generator=generator) for _ in "ab")
+    gradient = input_gradient(f, a, y, lambda logits: leads(logits).sum())
+    return bool((leads(f(a)) - leads(f(b))).norm() > _TOO_SENSITIVE * (gradient * (a - b)).norm())

@@ -17,6 +17,7 @@ from fedrbn_ray.utils.files import expanded
 MAX_BYTES, MAX_DEPTH = 250_000, 16
 _COMMAS = "write decimals with a point, and a space after each comma"
 _DECIMAL = r"-?\d+,\d+([eE][-+]?\d+|%|/\d+)?"
+_DECIMALS = re.compile(rf"^{_DECIMAL}(,{_DECIMAL})*$|(^|,)0,\d+(,|$)")
 _TWO_ENDS = ("uniform", "log_uniform", "loguniform", "integer")
 _NO_DECIMALS = {
     name for name, f in Settings.model_fields.items() if "float" not in str(f.annotation)
@@ -41,19 +42,31 @@ class _Loader(yaml.BaseLoader):
     """Leaves scalars as text, read like flags: YAML 1.1 makes 8 of `010` and False of `no`."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        for key, value in node.value:
-            if isinstance(value, yaml.SequenceNode) and value.flow_style:
-                _check_commas(plain_key(key.value), value)
         return _mapping(self.construct_pairs(node, deep=True))
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_commas(node, "", set())
+        return super().construct_document(node)
 
-def _check_commas(key: str, node: Any) -> None:
+
+def _check_commas(node: Any, setting: str, seen: set[yaml.Node]) -> None:
     """YAML reads `[0,0005]` as two numbers, and much of the world as one."""
-    written = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer].strip("[ ]")
-    whole_range = written == "0,1" and key in ("lambda", "at_ratio")
-    paired = re.fullmatch(rf"{_DECIMAL}(,{_DECIMAL})*", written) and key not in _TWO_ENDS
-    if key not in _NO_DECIMALS and not whole_range and (paired or re.search(r"\d,0\d", written)):
-        raise ValueError(f"line {node.start_mark.line + 1}: [{written}] is ambiguous; {_COMMAS}")
+    if isinstance(node, yaml.ScalarNode) or node in seen:
+        return
+    seen.add(node)
+    for each in node.value:
+        key, value = (plain_key(each[0].value), each[1]) if isinstance(each, tuple) else ("", each)
+        ends = value.value if key in _TWO_ENDS and isinstance(value, yaml.SequenceNode) else ()
+        if not ends or re.match(r"0\d", str(ends[-1].value)):
+            _check_commas(value, setting if key in ("", "choice", *_TWO_ENDS) else key, seen)
+    if isinstance(node, yaml.SequenceNode) and setting not in _NO_DECIMALS:
+        text, end = "", -2
+        for item in (item for item in node.value if isinstance(item, yaml.ScalarNode)):
+            text += ("," if item.start_mark.index == end + 1 else " ") + item.value
+            end = item.end_mark.index
+        for run in (run for run in text.split() if _DECIMALS.search(run)):
+            if not (run == "0,1" and setting in ("lambda", "at_ratio")):  # Their whole range.
+                raise ValueError(f"line {node.start_mark.line + 1}: {run} is ambiguous; {_COMMAS}")
 
 
 def _parse(content: bytes) -> Any:

@@ -111,6 +111,14 @@ class Dataset:
         digest.update(self.labels.astype("<i8").data)
         return digest.hexdigest()
 
+    def check_brightness(self) -> None:
+        for domain in self.domains:
+            if (highest := self.images[domain.pool.start : domain.pool.stop].max()) <= 16:
+                raise InputError(
+                    f"the images of {domain.name} reach only {highest} of 255, so they are nearly "
+                    "black; scale them up, or pass --bit-depth 8 if they are meant to be"
+                )
+
     def without_repeats(self) -> Self:
         """Returns it without the test images that a model could have learnt by heart. Public data
         sets do hold the same photo in two splits."""
@@ -140,6 +148,11 @@ class Dataset:
 
 def _map_again(file: str, *rest: Any) -> Dataset:
     return Dataset(np.load(file, mmap_mode="r"), *rest)
+
+
+def kept_side(longest: int) -> int:
+    """Returns the side at which no image is shrunk, within the limit and what `small` takes."""
+    return min(max(longest, 8), LARGEST_KEPT)
 
 
 def resize(image: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedrbn_ray.config.values import limit
-from fedrbn_ray.datasets.dataset import LARGEST_KEPT, Domain, DomainImages, Split
+from fedrbn_ray.datasets.dataset import Domain, DomainImages, Split, kept_side
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.text import decoded
 
@@ -30,12 +30,11 @@ class Listing:
     # Each image's index in its domain's training set, as that was given. None for other images.
     places: Sequence[int | None] = ()
     sides: tuple[int, int] | None = None  # The shortest and the longest of any image.
-    bit_depth: int = 8  # How many bits of its 16-bit images are used.
+    bit_depth: int | None = None  # How many bits its 16-bit images use, if it has any.
 
     @property
     def image_size(self) -> int | None:
-        """The side at which no image is shrunk, up to a limit."""
-        return self.sides and min(self.sides[1], LARGEST_KEPT)
+        return self.sides and kept_side(self.sides[1])
 
     @property
     def photos(self) -> bool:

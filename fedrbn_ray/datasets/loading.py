@@ -75,7 +75,7 @@ def list_data(
     if listing.sides or listing.missing():
         return listing
     measures = (cached_measures if listing.photos else measure_all)(listing.images)
-    levels = {d.name: measures[[*d.pool, *d.test], 2].tolist() for d in listing.domains}
+    levels = {d.name: measures[[*d.pool, *d.test], 2:] for d in listing.domains}
     sides = int(measures[:, :2].min()), int(measures[:, :2].max())
     return replace(listing, sides=sides, bit_depth=chosen_depth(levels, bit_depth))
 

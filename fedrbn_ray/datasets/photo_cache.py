@@ -22,7 +22,9 @@ _REVISION = 1  # Raise it with any change to the pixels that `decode_all` gives.
 
 
 def cached_measures(photos: Sequence[Path | Embedded]) -> NDArray[np.int32]:
-    file = user_cache_path("fedrbn-ray") / "measures" / f"{_state(_paths(photos), photos)}.npy"
+    file = (
+        user_cache_path("fedrbn-ray") / "image-measures" / f"{_state(_paths(photos), photos)}.npy"
+    )
     with suppress(OSError, ValueError, EOFError):
         return np.asarray(np.load(file))
     measures = measure_all(photos)
@@ -31,7 +33,9 @@ def cached_measures(photos: Sequence[Path | Embedded]) -> NDArray[np.int32]:
     return measures
 
 
-def cached_photos(photos: Sequence[Path | Embedded], size: int, depth: int) -> NDArray[np.uint8]:
+def cached_photos(
+    photos: Sequence[Path | Embedded], size: int, depth: int | None
+) -> NDArray[np.uint8]:
     """Of shape (N, 3, size, size)."""
     paths = _paths(photos)
     family = _digest(size, depth, Path(os.path.commonpath(paths)).resolve())
@@ -84,7 +88,9 @@ def _state(paths: Sequence[Path], photos: Sequence[Path | Embedded]) -> str:
     return _digest(version("pillow"), _REVISION, names, files, *rows)
 
 
-def _write(output: BinaryIO, photos: Sequence[Path | Embedded], size: int, depth: int) -> None:
+def _write(
+    output: BinaryIO, photos: Sequence[Path | Embedded], size: int, depth: int | None
+) -> None:
     start = output.tell()
     with progress_bar("Decoding photos", len(photos)) as advance:
         for place, pixels in decode_all(photos, size, depth):

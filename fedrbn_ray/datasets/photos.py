@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from PIL.ImageFile import ImageFile
 
-from fedrbn_ray.datasets.bit_depth import brightest, eight_bits
+from fedrbn_ray.datasets.bit_depth import brightness, eight_bits
 from fedrbn_ray.datasets.dataset import resize
 from fedrbn_ray.datasets.files import reading_as
 from fedrbn_ray.utils.errors import InputError
@@ -76,27 +76,27 @@ def each_image(
 
 
 def decode_all(
-    images: Sequence[Any], size: int, bit_depth: int
+    images: Sequence[Any], size: int, bit_depth: int | None
 ) -> Iterator[tuple[int, NDArray[np.uint8]]]:
     """Yields each image's place, and its pixels of shape (size, size, 3)."""
     return each_image(lambda image: fitted(image, size, bit_depth), images, lambda _: None)
 
 
 def measure_all(images: Sequence[Any]) -> NDArray[np.int32]:
-    """Returns for each image its two sides, and its `brightest` level."""
+    """Returns for each image its two sides, and its `brightness`."""
 
     def header(photo: ImageFile) -> tuple[int, ...] | None:
-        return None if photo.mode.startswith("I") or _low_bytes(photo) else (*photo.size, 0)
+        return None if photo.mode.startswith("I") or _low_bytes(photo) else (*photo.size, 0, 0)
 
-    measures = np.zeros((len(images), 3), np.int32)
-    for place, each in each_image(lambda i: (*i.shape[:2], brightest(i)), images, header):
+    measures = np.zeros((len(images), 4), np.int32)
+    for place, each in each_image(lambda i: (*i.shape[:2], *brightness(i)), images, header):
         measures[place] = each
     return measures
 
 
-def fitted(image: NDArray[Any], size: int, bit_depth: int) -> NDArray[np.uint8]:
+def fitted(image: NDArray[Any], size: int, bit_depth: int | None) -> NDArray[np.uint8]:
     if image.dtype == np.uint16:
-        image = levels(Image.fromarray(eight_bits(image, bit_depth)))
+        image = levels(Image.fromarray(eight_bits(image, bit_depth or 16)))
     return resize(image, size)
 
 

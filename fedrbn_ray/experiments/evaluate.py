@@ -69,7 +69,9 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
         for trial in run.finished(asked.trial):
             for job in _jobs(run, trial, asked, by_trial[trial]):
                 job.place = place + len(wanted)
-                wanted.append(known.setdefault(job.key, job))
+                if (old := known.setdefault(job.key, job)).revision < job.revision:
+                    job.place, known[job.key] = old.place, job
+                wanted.append(known[job.key])
         if not wanted:
             raise InputError("the source is the one trial that it would attack; name another")
         console = make_console()

@@ -103,6 +103,8 @@ def run_experiment(
             return Ended(out, True)
 
         dataset = load_images(listing, request.extremes[0].image_size)
+        if not (manifest or launch.bit_depth):
+            dataset.check_brightness()
         if not before.get("keeps_repeats"):
             sweep.test_only(dataset := dataset.without_repeats())
         hardware = {"nodes": [node._asdict() for node in backend.nodes], **asdict(sizing)}

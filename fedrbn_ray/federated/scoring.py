@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedrbn_ray.attacks.masking import DRAWS, averaged, has_gradient, is_random
+from fedrbn_ray.attacks.masking import DRAWS, averaged, has_gradient, is_random, misleads
 from fedrbn_ray.attacks.nearest_classes import attack_nearest_classes
 from fedrbn_ray.attacks.objectives import Function, input_gradient
 from fedrbn_ray.attacks.registry import make_attack
@@ -18,7 +18,7 @@ from fedrbn_ray.datasets.users import Rows
 from fedrbn_ray.federated.reports import Example, Outcome
 from fedrbn_ray.utils.errors import DivergedError
 
-_EXAMPLE_SIDE = 64
+_EXAMPLE_SIDE, _PROBED = 64, 32
 _Attack = Callable[[Function, Tensor, Tensor], Tensor]
 
 
@@ -36,14 +36,18 @@ class Scorer:
         self._model, self._source, self._batches = model, source, batches
         self._user, self._checked = user, checked
         self._notes: set[str] = set()
+        self._misled = False
 
     @torch.no_grad()
     def outcome(
         self, rows: Rows, attack: Attack, starts: Iterable[torch.Generator], normalized: bool
     ) -> Outcome:
         """An image must survive the attack from each of the `starts`."""
-        if random := self._checked and is_random(self._source, next(self._batches(rows[:2]))[0]):
-            self._source = averaged(self._source)
+        probe, source = self._checked and next(self._batches(rows[:_PROBED])), self._source
+        random = bool(probe and is_random(source, probe[0][:2]))
+        self._misled = bool(probe and not random and misleads(source, *probe))
+        if random:
+            self._source = averaged(source)
             self._notes.add(
                 "the model is random in evaluation mode (is F.dropout missing `training=`?), so "
                 f"attacks average over {DRAWS} draws"
@@ -52,7 +56,8 @@ class Scorer:
         by_gradient = attack.epsilon > 0 and attack.name not in ("square", "corruptions")
         batches, example = list[tuple[Tensor, ...]](), None
         for x, y in self._batches(rows):
-            attacked = first(self._source, x, y)
+            # AutoAttack averages by itself.
+            attacked = first(source if attack.name == "autoattack" else self._source, x, y)
             after, before = self._predict(attacked), self._predict(x)
             batches.append((before == y, self._survived(attacked, y, after, by_gradient), y))
             if example is None:
@@ -89,12 +94,13 @@ class Scorer:
     def _survived(
         self, attacked: Tensor, y: Tensor, predicted: Tensor, by_gradient: bool
     ) -> Tensor:
-        """An attack that ends without a gradient has shown nothing."""
+        """An attack that ends without a true gradient has shown nothing."""
         right = predicted == y
         if not (by_gradient and self._checked):
             return right
-        if (hidden := right & ~has_gradient(input_gradient(self._source, attacked, y))).any():
-            self._notes.add("the model gave no gradient at some images, which count as fooled")
+        hidden = ~has_gradient(input_gradient(self._source, attacked, y)) | self._misled
+        if (right & hidden).any():
+            self._notes.add("images at which the model hid its gradient count as fooled")
         return right & ~hidden
 
     def _predict(self, x: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def counts(listing: Listing) -> Table:
     splits = [rows for domain in listing.domains for rows in (domain.pool, domain.test)]
     columns = [np.bincount(listing.labels[s], minlength=len(listing.classes)) for s in splits]
     rows = [[name, *(str(c[label]) for c in columns)] for label, name in enumerate(listing.classes)]
-    depth = [f"16-bit images are read as {listing.bit_depth}-bit."] * (listing.bit_depth > 8)
+    depth = [f"16-bit images are read as {listing.bit_depth}-bit."] * bool(listing.bit_depth)
     return Table(
         f"{len(listing.labels):,} images in {len(listing.domains)} domain(s) ({listing.layout})",
         header=["class", *["pool", "test"] * len(listing.domains)],

@@ -139,7 +139,7 @@ def images_text(data: Mapping[str, Any], trials: Sequence[Settings]) -> str:
         texts.append(f"resized to {side} pixels a side from {' to '.join(map(str, sides))}")
     elif not sides and trials[0].data != BUILTIN:
         texts.append(f"read at {side} pixels a side")
-    if 8 < data["bit_depth"] < 16:
+    if data["bit_depth"] not in (None, 16):
         texts.append(f"read as {data['bit_depth']}-bit")
     return ", ".join(texts)
 

@@ -124,7 +124,9 @@ class Configuration:
         return [outcome for _, outcome in sorted(self.by_seed.items()) if outcome.result]
 
     def spread(self, column: str) -> Spread | None:
-        return Spread.of([outcome.result.get(column, nan) for outcome in self.finished])
+        """Over the seeds that have the column, which an earlier release's may lack."""
+        values = (outcome.result.get(column, nan) for outcome in self.finished)
+        return Spread.of([value for value in values if pd.notna(value)])
 
     @property
     def only_guesses(self) -> bool:
@@ -298,7 +300,9 @@ def _remarks(runs: Sequence[StoredRun], configs: Sequence[Configuration]) -> lis
         else:
             unfinished.append(name)
     left_out = (f"Left out: {each['cause']}." for r in runs for each in r.manifest["left_out"])
-    data_notes = (f"Note on the data: {n}." for r in runs for n in r.manifest["data"]["notes"])
+    said = (note for run in runs for note in run.manifest["data"]["notes"])
+    # A file's name may be a patient's.
+    data_notes = (f"Note on the data: {note.partition(', such as ')[0]}." for note in said)
     return [
         *dict.fromkeys([*left_out, *data_notes]),
         *(f"Note on {_some(names)}: {note}." for note, names in noted.items()),

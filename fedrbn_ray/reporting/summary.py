@@ -47,6 +47,7 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
         columns |= {f"unseen_{name}": f"unseen {text}" for name, text in columns.items()}
     if balanced := any(config.imbalanced or config.only_guesses for config in configs):
         columns |= {"balanced_ra": "balanced RA", "balanced_sa": "balanced SA"}
+        columns["majority_sa"] = "majority SA"
 
     rows = []
     for config in configs:
@@ -57,7 +58,10 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
             row["attack"] = scoring_text(config.attack)
         if several_seeds:
             row["seeds"] = str(len(config.finished))
-        row |= {text: config_score(config, config.spread(n), 1) for n, text in columns.items()}
+        row |= {
+            text: config_score(config, config.spread(n), len(config.finished))
+            for n, text in columns.items()
+        }
         if validated:
             val = config.validation
             star = "*" if config in best else ""
@@ -74,7 +78,8 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
     if "worst_ra" in columns:
         notes.append(WORST_RA)
     if balanced:
-        notes.append("Balanced: the mean over classes, in which a rare one counts as much as any.")
+        notes.append("Balanced: the mean over classes, where a rare one counts as much as any.")
+        notes.append("Majority SA: that of always giving the commonest class.")
     notes.append("MACs: per round. Paper MACs: as FedRBN's paper counts them.")
     if unseen:
         notes.append("Unseen users never trained, and are in no other column.")
@@ -98,7 +103,9 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
 def _best(configs: Sequence[Configuration]) -> list[Configuration]:
     """By validation, of rows that have the same task."""
     best: list[Configuration] = []
-    validated = (config for config in configs if config.validation is not None)
+    validated = (
+        config for config in configs if config.validation is not None and not config.only_guesses
+    )
     for rivals in grouped(validated, lambda config: config.task):
         scores = [config.validation or 0 for config in rivals]
         if min(scores) < max(scores):

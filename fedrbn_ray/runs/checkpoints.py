@@ -17,7 +17,7 @@ from fedrbn_ray.runs.migrations import completed
 from fedrbn_ray.runs.store import Store
 from fedrbn_ray.utils.errors import StorageError
 from fedrbn_ray.utils.files import PARTIAL
-from fedrbn_ray.utils.paths import without_paths
+from fedrbn_ray.utils.paths import ShortPaths, without_paths
 from fedrbn_ray.utils.source import source_digest
 
 
@@ -56,7 +56,10 @@ class Checkpoints:
             too_far = saved.last.round > self._settings["rounds"]
             if too_far or (_identity(about["settings"]), about["fingerprint"]) != ours:
                 raise StorageError(f"{self._store}/{self._folder}/{name} is another trial's")
-            self._newest, self.trained_with = name, set(about["trained_with"])
+            self._newest, self.trained_with = (
+                name,
+                {*map(ShortPaths(about["settings"].values()), about["trained_with"])},
+            )
             self.reports = [
                 RoundReport(**each | {"val": each["val"] and Score(*each["val"])})
                 for each in about.get("reports", [])

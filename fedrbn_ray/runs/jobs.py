@@ -16,8 +16,16 @@ from fedrbn_ray.runs.store import Store
 from fedrbn_ray.utils.errors import InputError
 
 Flags = NDArray[np.bool_]
+REVISION = 2  # Raise it when an attack is mended, so that `evaluate` runs it again.
 
-_PLAIN = ("samples", "check", "users", "place", "chance")  # The fields that JSON holds as they are.
+_PLAIN = (
+    "samples",
+    "check",
+    "users",
+    "place",
+    "chance",
+    "revision",
+)  # The fields that JSON holds as they are.
 
 
 class Target(NamedTuple):
@@ -42,6 +50,7 @@ class Job:
     clean: dict[int, Flags] = field(default_factory=dict)
     attacked: dict[int, Flags] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
+    revision: int = REVISION
 
     @cached_property
     def key(self) -> str:
@@ -73,7 +82,9 @@ def stored_jobs(run: StoredRun) -> dict[str, Job]:
     jobs = []
     for name in (name for name in run.store.names(EVALUATED_IMAGES) if name.endswith(".json")):
         try:
-            jobs.append(_parse(json.loads(run.read(f"{EVALUATED_IMAGES}/{name}"))))
+            jobs.append(
+                _parse({"revision": 1} | json.loads(run.read(f"{EVALUATED_IMAGES}/{name}")))
+            )
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{run.store}/{EVALUATED_IMAGES}/{name} is damaged; delete it"

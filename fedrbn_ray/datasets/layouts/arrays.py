@@ -20,6 +20,7 @@ def checked_images(where: object, images: NDArray[Any], may_be_black: bool = Fal
             f"{where}: images must have the shape (N, H, W), (N, H, W, C) or (N, C, H, W) with "
             f"1 or 3 channels, not {shape}; reshape them"
         )
+    images = images.astype(images.dtype.newbyteorder("="), copy=False)
     if images.dtype in (np.uint8, np.uint16):
         if not may_be_black:
             check_not_black(where, images)

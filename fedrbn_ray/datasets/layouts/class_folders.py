@@ -21,6 +21,7 @@ def class_folders(folder: Path, others: list[Path]) -> Split:
             if path.is_dir() or (path is entry and is_photo_file(path)):
                 raise InputError(
                     f"{path} is out of place; arrange the photos as {folder}/<class>/<image>"
+                    + (", and keep each patient's in either train/ or test/" * path.is_dir())
                 )
             (photos if is_photo_file(path) else others).append(path)
     if not photos:

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from platformdirs import user_cache_path
 
-from fedrbn_ray.datasets.bit_depth import brightest, chosen_depth
+from fedrbn_ray.datasets.bit_depth import brightness, chosen_depth
 from fedrbn_ray.datasets.dataset import (
     LARGEST_KEPT,
     DomainImages,
     Split,
     as_arrays,
+    kept_side,
     read_domains,
     resize,
 )
@@ -59,14 +60,16 @@ def store_given(
     sources = {str(name): _domain(name, domains[name], seen) for name in domains}
     if len(sources) < len(domains):
         raise InputError(f"two of the domains {list(domains)} have the same name; rename one")
-    tops = {n: [brightest(i) for s in each for i in s.images] for n, each in sources.items()}
-    size, depth = image_size or min(max(seen.sides), LARGEST_KEPT), chosen_depth(tops, bit_depth)
+    tops = {
+        n: np.array([brightness(i) for s in each for i in s.images]) for n, each in sources.items()
+    }
+    size, depth = image_size or kept_side(max(seen.sides)), chosen_depth(tops, bit_depth)
 
     def stacked(split: Split) -> Split:
         return split._replace(images=np.stack([fitted(i, size, depth) for i in split.images]))
 
     arrays = as_arrays({name: DomainImages(*map(stacked, each)) for name, each in sources.items()})
-    arrays["measures"] = np.array([min(seen.sides), max(seen.sides), depth])
+    arrays["measures"] = np.array([min(seen.sides), max(seen.sides), depth or 0])
     digest = hashlib.sha256()
     for key, array in arrays.items():
         digest.update(json.dumps([key, array.shape, array.dtype.str]).encode() + array.tobytes())
@@ -89,7 +92,9 @@ def read_given(path: Path) -> Listing:
         raise InputError(f"{path} is damaged; give the data again: {error}") from None
     listing = make_listing("given in Python", sources)
     return (
-        replace(listing, sides=tuple(measures[:2]), bit_depth=measures[2]) if measures else listing
+        replace(listing, sides=tuple(measures[:2]), bit_depth=measures[2] or None)
+        if measures
+        else listing
     )
 
 

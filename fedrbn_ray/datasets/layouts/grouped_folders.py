@@ -18,7 +18,9 @@ from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.randomness import stream
 from fedrbn_ray.utils.text import listed
 
-_PERSON = re.compile(r"(patient|pat|pt|p|subject|subj|sub|case|participant|person|id)\d+")
+_PERSON = re.compile(
+    r"(pat(ient)?|pt?|sub(j|ject)?|case|participant|person|id|mouse|rat|donor|slide|study)\d+"
+)
 
 
 def check_not_groups(root: Path, inner: Mapping[str, list[str]]) -> None:
@@ -27,7 +29,11 @@ def check_not_groups(root: Path, inner: Mapping[str, list[str]]) -> None:
     names = Counter(plain(name) for each in inner.values() for name in each)
     unshared = sum(count == 1 for count in names.values()) > len(names) / 2
     alone = sum(len(each) == 1 for each in inner.values()) > len(inner) / 2
-    if len(inner) > 1 and (unshared or alone or (names and all(map(_PERSON.fullmatch, names)))):
+    by_name = [
+        bool(n) and all(_PERSON.fullmatch(plain(name)) for name in n) for n in (inner, names)
+    ]
+    alone |= by_name[0]
+    if len(inner) > 1 and (unshared or alone or by_name[1]):
         first, second = listed([*inner], 3), listed(max(inner.values(), key=len), 3)
         other = "group/class" if alone else "class/group"
         raise InputError(

@@ -93,7 +93,17 @@ def test_an_image_without_a_gradient_is_not_robust():
 
     outcome = scored(model, x, y)
     assert not outcome.attacked[hides].any() and (outcome.worst >= robust)[~hides].all()
-    assert "no gradient" in "".join(outcome.notes)
+    assert "hid its gradient" in "".join(outcome.notes)
+
+
+def test_nor_is_one_whose_gradient_takes_a_side_path():
+    f, x, y, _ = linear()
+    outcome = scored(
+        lambda z: f((255 * z).round() / 255) + z.mean((1, 2, 3))[:, None] * f(x[:1]), x, y
+    )
+    assert outcome.clean.any() and not outcome.attacked.any()
+    through = scored(lambda z: f(z + ((255 * z).round() / 255 - z).detach()), x, y)
+    assert through.worst.any() and not through.notes
 
 
 class Quantises(nn.Module):

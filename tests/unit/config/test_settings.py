@@ -154,6 +154,8 @@ def test_validation_needs_validation_images():
         "weight_decay: {choice: [0,5]}",
         "grids: [{at_beta: [1,5]}]",
         "method.beta: [ 2,5 ]",
+        "weight_decay: [0.1,0,5]",
+        "weight_decay: [  # Halves.\n  0,5,\n  0,25\n]",
     ],
 )
 def test_a_decimal_comma_never_becomes_two_trials(text, tmp_path):
@@ -162,7 +164,15 @@ def test_a_decimal_comma_never_becomes_two_trials(text, tmp_path):
         load_space(str(file))
 
 
-@pytest.mark.parametrize("text", ["lambda: [0,1]", "seed: [0,5]", "lr: [0.1,1]", "lr: [1, 5]"])
+@pytest.mark.parametrize(
+    "text", ["lambda: [0,1]", "seed: [0,5]", "lr: [0.1,1]", "lr: [1, 5]", "grids: [{seed: [0,5]}]"]
+)
 def test_a_comma_that_cannot_be_decimal_parts_two_values(text, tmp_path):
     (file := tmp_path / "space.yaml").write_text(text)
     assert len(load_space(str(file)).points) == 2
+
+
+@pytest.mark.parametrize("text", ["batch_size: {choice: [16,32]}", "lr: {uniform: [1,5]}"])
+def test_nor_is_one_in_a_random_axis_of_whole_numbers_or_between_two_ends(text, tmp_path):
+    (file := tmp_path / "space.yaml").write_text(text)
+    assert len(next(iter(load_space(str(file)).points[0].values())).values) == 2

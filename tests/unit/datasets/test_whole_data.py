@@ -71,7 +71,7 @@ def test_all_images_are_used_at_their_size_unless_a_cut_is_asked_for(given, tmp_
     assert api.train(data, out=run, resume=True, **BRIEF).results["max_train"].item() == 1115
 
 
-@pytest.mark.parametrize(("sides", "size"), [([40], 40), ([16, 32], 32), ([30, 100], 64)])
+@pytest.mark.parametrize(("sides", "size"), [([40], 40), ([16, 32], 32), ([30, 100], 64), ([4], 8)])
 def test_no_image_is_shrunk_up_to_64_pixels(sides, size, tmp_path):
     images = [noise(10, side, side)[k] for k in range(10) for side in sides]
     given = store_given({"scan": (images, np.arange(len(images)) % 2)}, None)
@@ -103,16 +103,23 @@ def test_a_16_bit_file_is_scaled_by_the_data_sets_depth(kind, bits, tmp_path):
     assert np.array_equal(pixels(deep), pixels(stored("plain", plain)))
 
 
-def test_a_hot_pixel_does_not_black_out_the_rest_and_the_depth_is_recorded(tmp_path):
+def test_floats_that_were_scaled_as_16_bit_are_refused(tmp_path):
+    data = {"scan": (noise(40, 8, 8) * np.float32(16) / 65535, np.arange(40) % 2)}
+    with pytest.raises(ValueError, match="reach only 16 of 255"):
+        api.train(data, out=tmp_path, **BRIEF)
+
+
+@pytest.mark.parametrize("bright", [np.s_[3, 0, 0], np.s_[:, 0, 0], np.s_[:24]])
+def test_bright_pixels_do_not_black_out_the_rest_and_the_depth_is_recorded(bright, tmp_path):
     images = noise(40, 8, 8).astype(np.uint16) << 4
-    images[3, 0, 0] = 65535
+    images[bright] |= 0xF000 if bright != np.s_[:24] else images[bright] << 4
     data, how = folder(tmp_path / "data", images), BRIEF | {"out": tmp_path / "run"}
     with pytest.raises(ValueError, match=r"nearly black .* --bit-depth 12 to clip those, or 16"):
         api.train(data, **how)
-    api.train(data, bit_depth=12, **how)
+    api.train(data, bit_depth=14, **how)
     run = api.train(data, resume=True, **how | {"rounds": 2})
-    assert StoredRun(run).manifest["data"]["bit_depth"] == 12
-    assert "read as 12-bit" in "".join(printed(run.folder))
+    assert StoredRun(run).manifest["data"]["bit_depth"] == 14
+    assert "read as 14-bit" in "".join(printed(run.folder))
 
 
 def patients(root, path):
@@ -131,6 +138,7 @@ def patients(root, path):
         ("{1}/{0:03}", "class/group"),
         ("{1}/Subject_{2}", "class/group"),
         ("{0}/{1}", "group/class"),
+        ("patient{2}/{1}", "group/class"),
     ],
 )
 def test_patients_are_asked_about_and_then_stay_in_one_split(path, reading, tmp_path):
@@ -180,5 +188,5 @@ def test_always_giving_the_commonest_class_is_marked(tmp_path):
     scores = run.results[["sa", "majority_sa", "balanced_ra", "balanced_sa"]].iloc[0]
     assert scores.tolist() == pytest.approx([95, 95, 50, 50])
     lines = printed(tmp_path)
-    assert "balanced RA balanced SA" in lines[2] and "95.0† 50.0† 50.0†" in lines[4]
+    assert "balanced RA balanced SA" in lines[2] and "95.0† 50.0† 50.0† 95.0†" in lines[4]
     assert any(line.startswith("† No better than always") for line in lines)

@@ -89,7 +89,7 @@ def test_only_the_manifest_has_absolute_paths(photos, tmp_path):
     results = api.load_results(out)
     assert results["init_from"].tolist() == ["try 0/first", "try 1/first"]
     assert results["model"].tolist() == ["own.py:net"] * 2
-    assert "such as photos/art/red/notes.doc" in "".join(printed(out))
+    assert "no known image type were left out." in "".join(printed(out))
     for suffix in ("pt", "pt2", "onnx"):
         api.export(out, 0, trial=results["trial"][0], out=out / f"user.{suffix}")
 

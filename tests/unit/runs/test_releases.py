@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from fedrbn_ray import api
 from fedrbn_ray.config.request import Request
 from fedrbn_ray.runs.checkpoint_file import read_checkpoint
+from fedrbn_ray.runs.jobs import REVISION, stored_jobs
 from fedrbn_ray.runs.manifest import parse_manifest
 from fedrbn_ray.runs.reader import StoredRun
 
@@ -34,6 +35,7 @@ def test_a_run_of_release_0_4_is_read_attacked_exported_and_extended(tmp_path, m
 
     stored, how = run.evaluations, {"backend": "local", "check_samples": 0}
     assert_frame_equal(api.evaluate(run, "fgsm", **how).iloc[:, : stored.shape[1]], stored)
+    assert {job.revision for job in stored_jobs(StoredRun(run)).values()} == {REVISION}
     attacked = api.evaluate(run, **how).query("attack == 'pgd'")
     assert attacked["sa"].tolist() == run.results["sa"][::2].tolist()
     assert attacked["warnings"].isna().all()
