@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from torch import nn
+from torch import Tensor, nn
 
 from fedrbn_ray import load_results
 from fedrbn_ray.config.evaluation import Choice
@@ -29,9 +29,23 @@ from fedrbn_ray.datasets.partition import store_partition
 from fedrbn_ray.evaluation.export import export_user, user_module
 from fedrbn_ray.experiments.arguments import plain, within_callers_task
 from fedrbn_ray.experiments.run import run_experiment
+from fedrbn_ray.federated.batches import as_tensors
 from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.methods.base import Method
+from fedrbn_ray.methods.calfat import CalFAT
+from fedrbn_ray.methods.fatavg import FATAvg
+from fedrbn_ray.methods.fatavg_dbn import FATAvgDBN
+from fedrbn_ray.methods.fatbn import FATBN
+from fedrbn_ray.methods.fatbn_carry import FATBNCarry
+from fedrbn_ray.methods.fatbn_carry_view import FATBNCarryView
+from fedrbn_ray.methods.fatbn_fgsm import FATBNFGSM
+from fedrbn_ray.methods.fatprox import FATProx
 from fedrbn_ray.methods.fedrbn import FedRBN
+from fedrbn_ray.methods.fedrbn_own import FedRBNOwn
+from fedrbn_ray.methods.fedrob import FedRob
+from fedrbn_ray.methods.mart import MART
+from fedrbn_ray.methods.sfat import SFAT
+from fedrbn_ray.methods.trades import TRADES
 from fedrbn_ray.methods.views import ServerRound, Step, Updates, UserInfo, UserRound
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Observer, Trial
@@ -43,9 +57,12 @@ from fedrbn_ray.utils.process_state import as_in_a_new_process
 
 __all__ = ["Run", "evaluate", "export", "load_results", "load_run", "sweep", "train"]
 __all__ += ["FedRBN", "Method", "ServerRound", "Step", "Updates", "UserInfo", "UserRound"]
+__all__ += ["FATBN", "FATBNFGSM", "FATAvg", "FATAvgDBN", "FATBNCarry", "FATBNCarryView", "FATProx"]
+__all__ += ["MART", "SFAT", "TRADES", "CalFAT", "FedRBNOwn", "FedRob"]
 
 _Path = str | os.PathLike[str]
 _Data = _Path | Mapping[str, Any]
+_Attack = str | Callable[..., Tensor]
 _OnRound = Callable[[dict[str, Any]], object]
 _one_call_at_a_time = threading.RLock()  # Generators and Ray belong to the whole process.
 
@@ -88,6 +105,18 @@ class Run:
         """
         with _call():
             return user_module(StoredRun(self), int(user), _choice(choice))
+
+    def data(
+        self, user: int, split: str = "test", *, trial: str | None = None, data: _Path | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the user's images in [0, 1] and their labels, for `"train"`, `"val"` or `"test"`.
+
+        A sweep needs `trial`. `data` says where the run's data is, if it has moved.
+        """
+        with _call():
+            run = StoredRun(self)
+            moved_to = None if data is None else os.fspath(data)
+            return as_tensors(*run.rows_of(run.one_trial(trial, user), int(user), split, moved_to))
 
 
 def load_run(path: _Path) -> Run:
@@ -140,7 +169,11 @@ def sweep(
 
 
 def evaluate(
-    run: _Path, attack: str | Sequence[str] = "pgd", *, data: _Data | None = None, **settings: Any
+    run: _Path,
+    attack: _Attack | Sequence[_Attack] = "pgd",
+    *,
+    data: _Data | None = None,
+    **settings: Any,
 ) -> pd.DataFrame:
     """Attacks a finished run again, and returns all of its `evaluations.csv`.
 

@@ -47,7 +47,15 @@ def make_trials(points, domains, num_classes, labels=None):
 
 def make_step(f, x, y, attack, at, calibrate=True, received=None, kept=None, counts=(1, 1, 1)):
     user, kept = UserInfo(0, "d", at, sum(counts), {}), {} if kept is None else kept
-    shown = {"round": 1, "lr": 0.1, "steps": 1, "extras": {}, "batches": None, "kept": kept}
+    shown = {
+        "round": 1,
+        "lr": 0.1,
+        "epochs": 1,
+        "_steps_an_epoch": 1,
+        "extras": {},
+        "batches": None,
+        "kept": kept,
+    }
     shown |= {"class_counts": torch.tensor(counts), "received": received or {}, "_pgd": attack}
     return Step(
         f=f, x=x, y=y, indices=torch.arange(len(y)), user=user, calibrate=calibrate, **shown

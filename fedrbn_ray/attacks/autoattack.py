@@ -1,4 +1,4 @@
-"""L∞ AutoAttack (Croce and Hein 2020), from the pyautoattack package."""
+"""AutoAttack (Croce and Hein 2020), from the pyautoattack package."""
 
 import logging
 import re
@@ -21,6 +21,7 @@ class AutoAttack:
     seed: int
     warnings: set[str]  # Gains those of its own checks.
     version: str  # `standard`, or `rand` for a random model.
+    norm: str = "Linf"
 
     def __call__(self, f: Function, x: Tensor, y: Tensor) -> Tensor:
         import pyautoattack
@@ -34,7 +35,12 @@ class AutoAttack:
 
         x, classes = x.contiguous(), f(x[:1]).shape[1]
         attack = pyautoattack.AutoAttack(
-            model, eps=self.epsilon, seed=self.seed, device=x.device, version=self.version
+            model,
+            eps=self.epsilon,
+            seed=self.seed,
+            device=x.device,
+            version=self.version,
+            norm=self.norm,
         )
         attack.apgd_targeted.n_target_classes = min(_TARGETS, classes - 1)
         attack.fab.n_target_classes = min(_TARGETS, classes - 1)

@@ -8,7 +8,6 @@ from torch import Tensor
 from fedrbn_ray.attacks.autoattack import AutoAttack
 from fedrbn_ray.attacks.corruptions import Corruption
 from fedrbn_ray.attacks.cw import CW
-from fedrbn_ray.attacks.l2_pgd import L2PGD
 from fedrbn_ray.attacks.objectives import Function
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.attacks.square import Square
@@ -18,17 +17,15 @@ from fedrbn_ray.config.attack import Attack
 def make_attack(
     attack: Attack, generator: torch.Generator, warnings: set[str], random: bool = False
 ) -> Callable[[Function, Tensor, Tensor], Tensor]:
-    if attack.name == "autoattack":
+    if attack.kind == "autoattack":
         version = "rand" if random else "standard"
-        return AutoAttack(attack.epsilon, generator.initial_seed(), warnings, version)
+        return AutoAttack(attack.epsilon, generator.initial_seed(), warnings, version, attack.norm)
     if attack.corruption and attack.severity:
         return Corruption(attack.corruption.replace("-", "_"), attack.severity)
     assert attack.steps is not None
     if attack.name == "square":
         return Square(attack.epsilon, attack.steps, generator)
     assert attack.step_size is not None
-    kind: type[PGD | L2PGD] = (
-        L2PGD if attack.name == "pgd-l2" else CW if attack.name == "cw" else PGD
-    )
-    start = None if attack.name == "fgsm" or attack.start == "none" else generator
-    return kind(attack.epsilon, attack.steps, start, attack.step_size)
+    kind = CW if attack.kind == "cw" else PGD
+    start = None if attack.kind == "fgsm" or attack.start == "none" else generator
+    return kind(attack.epsilon, attack.steps, start, attack.step_size, attack.norm.lower())

@@ -21,7 +21,6 @@ from fedrbn_ray.runs.weights import write_weights
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils import plugins
 from fedrbn_ray.utils.paths import ShortPaths
-from fedrbn_ray.utils.plugins import is_reference
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class TrialRunner:
     ) -> None:
         self._trial, self._clients, settings = trial, clients, trial.settings
         self._store, self._folder = context.store, context.folders[trial.name]
-        own = [*filter(is_reference, trial.code)]
+        own = trial.code
         self._release = release()
         short = ShortPaths(own)
         self._code = "".join(f", {short(name)} at {plugins.plugin(name).digest}" for name in own)
@@ -84,7 +83,7 @@ class TrialRunner:
         # Only a run's last round is validated out of turn, and this run may be longer.
         if (reports := self._checkpoints.reports) and reports[-1].round < settings.rounds:
             regular = reports[-1].round % (settings.eval_every or 1) == 0
-            reports[-1] = reports[-1] if regular else replace(reports[-1], val=None)
+            reports[-1] = reports[-1] if regular else replace(reports[-1], val=None, val_metrics={})
         self._unlisted = deque(report for report in reports if report.round > listed)
         spec = TrialSpec.of(settings, dataset.num_classes, handling=trial.handling)
         if checkpoint:

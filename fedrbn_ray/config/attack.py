@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-REACH = 1.25  # The paper's PGD takes steps that add up to this many ε.
+# By norm. PGD's steps add up to this many ε: the paper's, and enough to cross an L2 ball.
+REACH = {"linf": 1.25, "l2": 2.5}
+USUAL_EPSILON = {"linf": 8 / 255, "l2": 0.5}
+
+
+def in_norm(name: str, norm: str) -> str:
+    """Returns an attack's full name, such as `pgd-l2`."""
+    return name if norm == "linf" else f"{name}-{norm}"
 
 
 class Attack(NamedTuple):
@@ -19,7 +26,11 @@ class Attack(NamedTuple):
 
     @property
     def norm(self) -> str:
-        return {"pgd-l2": "L2", "corruptions": "none"}.get(self.name, "Linf")
+        return "none" if self.corruption else "L2" if self.name.endswith("-l2") else "Linf"
+
+    @property
+    def kind(self) -> str:
+        return self.name.removesuffix("-l2")
 
     def row(self) -> dict[str, Any]:
         """By the columns of evaluations.csv."""
@@ -28,7 +39,7 @@ class Attack(NamedTuple):
 
     def later_columns(self) -> dict[str, Any]:
         """The last ones, so that the released ones keep their places."""
-        start = "none" if self.name in ("fgsm", "corruptions") else self.start
+        start = "none" if self.kind in ("fgsm", "corruptions") else self.start
         return {"attack_start": start} | {name: getattr(self, name) for name in self._fields[6:]}
 
 
@@ -44,9 +55,13 @@ def scoring_attack(settings: Mapping[str, Any], epsilon: float | None = None) ->
         own if epsilon is None else epsilon,
     )
     if step_size == "auto":  # Training's, unless fewer steps would not reach the ball's edge.
-        step_size = REACH * epsilon / min(steps, settings["attack_steps"])
+        step_size = REACH[settings["norm"]] * epsilon / min(steps, settings["attack_steps"])
     elif own and epsilon != own:
         step_size *= epsilon / own
     return Attack(
-        settings["eval_attack"], epsilon, steps, step_size, start=settings["attack_start"]
+        in_norm(settings["eval_attack"], settings["norm"]),
+        epsilon,
+        steps,
+        step_size,
+        start=settings["attack_start"],
     )

@@ -5,21 +5,24 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedrbn_ray.config.attack import Attack, scoring_attack
+from fedrbn_ray.config.attack import USUAL_EPSILON, Attack, in_norm, scoring_attack
 from fedrbn_ray.config.catalogue import ATTACKS, CORRUPTIONS
 from fedrbn_ray.config.schema import (
+    REFERENCE,
+    Norm,
     Schema,
     Settings,
     Start,
     TestBN,
     ThreatModel,
-    check_epsilon,
+    check_in_pixels,
     setting,
 )
 from fedrbn_ray.config.values import SEVERAL, CountOrAll, Real, Whole, one_of
+from fedrbn_ray.utils.errors import InputError
 
 HUGE_EPSILON = 1.0  # Any image may become any other.
-_L2_EPSILON, _L2_STEPS, _CW_STEPS, _QUERIES = 0.5, 20, 30, 1000
+_STEPS, _CW_STEPS, _QUERIES = 20, 30, 1000
 _PGDS = {"pgd", "cw", "pgd-l2", "transfer"}
 _READERS: dict[str, Set[str]] = {
     "steps": _PGDS,
@@ -27,7 +30,8 @@ _READERS: dict[str, Set[str]] = {
     "attack_start": _PGDS,
     "queries": {"square"},
     "restarts": {*_PGDS, "square"},
-    "epsilon": set(ATTACKS) - {"corruptions"},
+    "epsilon": {*ATTACKS, "own"} - {"corruptions"},
+    "norm": {*ATTACKS, "own"} - {"corruptions", "pgd-l2"},
     **dict.fromkeys(("source_user", "source_trial", "source_run"), frozenset({"transfer"})),
     **dict.fromkeys(("corruption", "severity"), frozenset({"corruptions"})),
 }
@@ -52,18 +56,19 @@ class Choice(Schema):
 
 class Evaluation(Choice):
     data: str | None = setting("run", None, "the data, if it has moved (default: the run's)")
-    attack: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], SEVERAL] = setting(
-        "attack", "pgd", f"{', '.join(ATTACKS)}, or several joined by commas", min_length=1
+    attack: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS, REFERENCE)], ...], SEVERAL] = (
+        setting("attack", "pgd", f"{', '.join(ATTACKS)}, file.py:name, or several", min_length=1)
     )
+    norm: Norm | None = setting("attack", None, "linf or l2 (default: the run's)")
     epsilon: Annotated[tuple[Annotated[Real, Field(gt=0)], ...], SEVERAL] | None = setting(
         "attack",
         None,
-        f"the radius, or several joined by commas (default: the run's; {_L2_EPSILON} for pgd-l2)",
+        "the radius, or several (default: the run's; in another norm 8/255 or 0.5)",
     )
     steps: Whole | None = setting(
         "attack",
         None,
-        f"PGD's steps (default: the run's; {_CW_STEPS} for cw, {_L2_STEPS} for pgd-l2)",
+        f"PGD's steps (default: the run's; {_CW_STEPS} for cw, {_STEPS} in another norm)",
         ge=1,
     )
     step_size: Real | None = setting(
@@ -118,30 +123,27 @@ class Evaluation(Choice):
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
+        kinds = {name if name in ATTACKS else "own" for name in self.attack}
         for name, readers in _READERS.items():
-            if name in self.model_fields_set and not readers & set(self.attack):
+            if name in self.model_fields_set and not readers & kinds:
                 raise ValueError(f"{name} has no effect on {' or '.join(self.attack)}")
-        if self.step_size and self.step_size >= 1 and {"pgd", "cw", "transfer"} & set(self.attack):
-            raise ValueError(f"step_size must be below 1; did you mean {self.step_size:g}/255?")
         if self.restarts > 1 and self.attack_start == "none":
             raise ValueError("restarts need a random start, or they would all be the same")
         if self.epsilon and "pgd-l2" in self.attack and len(set(self.attack) - {"corruptions"}) > 1:
             raise ValueError("epsilon means another thing to pgd-l2, so run that attack by itself")
-        for epsilon in self.epsilon if self.epsilon and "pgd-l2" not in self.attack else ():
-            try:
-                check_epsilon(epsilon)
-            except ValueError as error:
-                raise ValueError(f"epsilon {error}") from None
         return self
 
     def attacks(self, run: Settings, source: str | None = None) -> list[Attack]:
-        own = scoring_attack(run.model_dump()).epsilon
-        attacks = [
-            self._attack(name, epsilon, run)._replace(source=source if name == "transfer" else None)
-            for name in dict.fromkeys(self.attack)
-            for epsilon in self.epsilon or [_L2_EPSILON if name == "pgd-l2" else own]
-            if name != "corruptions"
-        ]
+        attacks = []
+        for name in dict.fromkeys(name for name in self.attack if name != "corruptions"):
+            norm = "l2" if name == "pgd-l2" else self.norm or run.norm
+            own = scoring_attack(run.model_dump()).epsilon
+            for epsilon in self.epsilon or [own if norm == run.norm else USUAL_EPSILON[norm]]:
+                if norm == "linf":
+                    check_in_pixels({"epsilon": epsilon, "step_size": self.step_size})
+                attack = self._attack(kind := name.removesuffix("-l2"), epsilon, norm, run)
+                source_text = source if name == "transfer" else None
+                attacks.append(attack._replace(name=in_norm(kind, norm), source=source_text))
         return attacks + [
             Attack("corruptions", 0, corruption=corruption, severity=severity)
             for corruption in self.corruption or CORRUPTIONS
@@ -149,17 +151,19 @@ class Evaluation(Choice):
             if "corruptions" in self.attack
         ]
 
-    def _attack(self, name: str, epsilon: float, run: Settings) -> Attack:
-        if name == "autoattack":
+    def _attack(self, name: str, epsilon: float, norm: str, run: Settings) -> Attack:
+        if name == "autoattack" or name not in ATTACKS:
             return Attack(name, epsilon)
         if name == "fgsm":
             return Attack(name, epsilon, 1, epsilon)
         if name == "square":
+            if norm != "linf":
+                raise InputError("square is an attack in linf, so pass --norm linf")
             return Attack(name, epsilon, self.queries, None, self.restarts)
-        attack = pgd(epsilon, self.steps or _L2_STEPS, self.restarts, name)
-        if name != "pgd-l2" and not self.steps:  # With the steps of the run's own attack.
+        attack = pgd(epsilon, self.steps or _STEPS, self.restarts, name)
+        if norm == run.norm and not self.steps:  # With the steps of the run's own attack.
             own = scoring_attack(run.model_dump(), epsilon)
-            steps = _CW_STEPS if name == "cw" and own.name != "cw" else own.steps
+            steps = _CW_STEPS if name == "cw" and own.kind != "cw" else own.steps
             attack = attack._replace(steps=steps, step_size=own.step_size)
         start = self.attack_start or ("random" if self.restarts > 1 else run.attack_start)
         return attack._replace(step_size=self.step_size or attack.step_size, start=start)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fedrbn_ray.config.attack import USUAL_EPSILON
 from fedrbn_ray.config.domain_readings import Readings, meaning
 from fedrbn_ray.config.domains import Selection
 from fedrbn_ray.config.files import check_keys, read_mapping
@@ -106,6 +107,8 @@ class Request:
         values = preset_for(self.preset, self.preset_values, str(method).strip().lower())
         if str(chosen.get("optimizer")).strip().lower().startswith("adam"):
             values["momentum"] = 0
+        if (norm := str(chosen.get("norm")).strip().lower()) in USUAL_EPSILON.keys() - {"linf"}:
+            values |= {"epsilon": USUAL_EPSILON[norm], "attack_step_size": "auto"}
         if str(chosen.get("test_set", "share")).strip().lower() != "share":
             values["max_test"] = "all"
         if isinstance(file := chosen.get("partition"), str) and file not in ("none", ""):

@@ -8,18 +8,21 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from fedrbn_ray.config.attack import REACH
 from fedrbn_ray.config.catalogue import METHODS, MODELS, TIMM, WITH_OWN_LOSS
 from fedrbn_ray.config.domains import Domains, DomainsOrNone
 from fedrbn_ray.config.values import CountOrAll, Counts, Real, Whole, counts, one_of, word_or
+from fedrbn_ray.utils.errors import InputError
 
 BUILTIN = "builtin"
 # What a method's own settings start with, so that no later setting of ours can take their names.
 OWN = "method."
 _DIRICHLET = ("dirichlet", "dirichlet-capped")
-_REFERENCE = r".+:[^:]+"
-_OTHER_MODELS = rf"[\w-]+|{TIMM}[\w.-]+|{_REFERENCE}"
+IN_PIXELS = ("epsilon", "eval_epsilon", "attack_step_size", "eval_step_size")
+REFERENCE = r".+:[^:]+"
+_OTHER_MODELS = rf"[\w-]+|{TIMM}[\w.-]+|{REFERENCE}"
 
 
 def setting(group: str, default: Any, description: str, **constraints: Any) -> Any:
@@ -27,10 +30,16 @@ def setting(group: str, default: Any, description: str, **constraints: Any) -> A
     return Field(default, description=description, json_schema_extra=extra, **constraints)
 
 
-def check_epsilon(epsilon: float) -> float:
-    if epsilon >= 1:
-        raise ValueError(f"must be below 1, as pixels are in [0, 1]; did you mean {epsilon:g}/255?")
-    return epsilon
+def check_in_pixels(values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if isinstance(value, float) and value >= 1:
+            problem = f"{name} must be below 1, as pixels are in [0, 1]"
+            raise InputError(f"{problem}; did you mean {value:g}/255?")
+
+
+def metrics(setting: str) -> dict[str, str]:
+    """Returns the functions of `--metric`, by their columns."""
+    return {each.rpartition(":")[2]: each for each in setting.split(",") if each != "none"}
 
 
 def _not_in_percent(share: Any) -> Any:
@@ -39,8 +48,18 @@ def _not_in_percent(share: Any) -> Any:
     return share
 
 
-Epsilon = Annotated[Real, AfterValidator(check_epsilon)]
-_StepSize = Annotated[Epsilon, Field(gt=0)]
+def _references(given: Any) -> str:
+    names = [
+        str(n).strip()
+        for n in (given if isinstance(given, list | tuple) else str(given).split(","))
+    ]
+    if names != ["none"] and not (names and all(re.fullmatch(REFERENCE, n) for n in names)):
+        raise ValueError("must be file.py:name, several joined by commas, or none")
+    return ",".join(dict.fromkeys(names))
+
+
+_StepSize = Annotated[Real, Field(gt=0)]
+Norm = Annotated[str, one_of("norm", REACH)]
 Start = Annotated[str, one_of("start", ("random", "none"))]
 Share = Annotated[Real, BeforeValidator(_not_in_percent)]
 TestBN = Annotated[str, one_of("test BN", ("clean", "adv-uniform", "adv"))]
@@ -70,7 +89,7 @@ class Settings(Schema):
 
     model_config = ConfigDict(extra="allow")  # The method's own, which it checks itself.
 
-    method: Annotated[str, one_of("method", METHODS, _REFERENCE)] = setting(
+    method: Annotated[str, one_of("method", METHODS, REFERENCE)] = setting(
         "method", "fedrbn", f"{', '.join(METHODS)}, or module:name"
     )
     lambda_: Real = setting(
@@ -245,10 +264,14 @@ class Settings(Schema):
     )
     seed: Whole = setting("training", 0, "seed of every random draw", ge=0)
 
-    epsilon: Epsilon = setting("attack", "8/255", "L-infinity radius, for pixels in [0, 1]", ge=0)
+    epsilon: Real = setting(
+        "attack", "8/255", "the radius, for pixels in [0, 1]; 0.5 under l2", ge=0
+    )
     attack_steps: Whole = setting("attack", 7, "PGD's steps in training", ge=1)
     attack_step_size: Annotated[float | str, word_or("auto", _StepSize)] = setting(
-        "attack", "auto", "PGD's step size in training; auto is 1.25 epsilon/steps"
+        "attack",
+        "auto",
+        "PGD's step size in training; auto is 1.25 epsilon/steps, or twice that under l2",
     )
     attack_start: Start = setting(
         "attack", "random", "PGD's start, in training and evaluation alike: random or none"
@@ -265,8 +288,8 @@ class Settings(Schema):
     eval_step_size: Annotated[float | str, word_or("same", _StepSize)] = setting(
         "attack", "same", "step size of the attack in validation and the test, or same"
     )
-    eval_epsilon: Annotated[float | str, word_or("same", Annotated[Epsilon, Field(ge=0)])] = (
-        setting("attack", "same", "radius of the attack in validation and the test, or same")
+    eval_epsilon: Annotated[float | str, word_or("same", Annotated[Real, Field(ge=0)])] = setting(
+        "attack", "same", "radius of the attack in validation and the test, or same"
     )
     threat_model: ThreatModel = setting(
         "attack", "pixel", "pixel, or released to compare with the paper's Digits numbers"
@@ -281,10 +304,36 @@ class Settings(Schema):
     unseen_ratio: Share = setting(
         "users", 0, "share of each other domain's users who are unseen too", ge=0, lt=1
     )
+    norm: Norm = setting(
+        "attack", "linf", "the norm of training, validation and the test: linf or l2"
+    )
+    aggregator: Annotated[str, one_of("aggregator", ["mean"], REFERENCE)] = setting(
+        "training", "mean", "how the users' updates become one: mean, or file.py:name"
+    )
+    ema: Real = setting(
+        "training", 0, "decay, by round, of the tested weights' moving average, or 0", ge=0, lt=1
+    )
+    metric: Annotated[str, BeforeValidator(_references)] = setting(
+        "training", "none", "further scores, as file.py:name joined by commas, or none"
+    )
+
+    @property
+    def code(self) -> tuple[str, ...]:
+        """Returns the parts that are the user's own code."""
+        parts = self.method, self.model, self.aggregator, *metrics(self.metric).values()
+        return tuple(part for part in parts if ":" in part)
 
     @property
     def own(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    @model_validator(mode="after")
+    def _radii_fit_the_norm(self) -> Self:
+        if self.norm == "linf":
+            check_in_pixels({name: getattr(self, name) for name in IN_PIXELS})
+        elif self.threat_model == "released":
+            raise ValueError("the threat model released is defined for the norm linf alone")
+        return self
 
     @model_validator(mode="after")
     def _validation_has_images(self) -> Self:

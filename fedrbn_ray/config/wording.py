@@ -5,25 +5,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedrbn_ray.config.attack import REACH, Attack
+from fedrbn_ray.config.schema import IN_PIXELS
 
 _ATTACKS = {
     "fgsm": "FGSM",
     "pgd": "PGD-{:.0f}",
     "cw": "CW-{:.0f}",
-    "pgd-l2": "L2 PGD-{:.0f}",
     "square": "Square-{:.0f}",
     "transfer": "PGD-{:.0f}",
     "autoattack": "AutoAttack",
     "nearest": "nearest classes",
 }
-_IN_PIXELS = ("epsilon", "eval_epsilon", "attack_step_size", "eval_step_size")
 
 
 def value_text(name: str, value: Any) -> str:
     if (
-        name in _IN_PIXELS
+        name in IN_PIXELS
         and isinstance(value, float)
-        and value
+        and 0 < value < 1
         and (levels := round(value * 255, 9)) % 1 == 0
     ):
         return f"{levels:g}/255"
@@ -36,14 +35,16 @@ def attack_text(row: Mapping[str, Any]) -> str:
     """Of a row of evaluations.csv, like `PGD-100 (step 0.025ε) ×5 at ε=8/255`."""
     if row["attack"] == "corruptions":
         return f"{row['corruption']} at severity {value_text('', row['severity'])}"
-    name: str = _ATTACKS.get(row["attack"], row["attack"]).format(row["steps"])
-    if row["attack"].startswith(("pgd", "cw", "transfer")) and row["epsilon"]:
+    kind = row["attack"].removesuffix("-l2")
+    name: str = _ATTACKS[kind].format(row["steps"]) if kind in _ATTACKS else kind
+    name = f"L2 {name}" if row["norm"] == "L2" else name
+    if kind in ("pgd", "cw", "transfer") and row["epsilon"]:
         start = ", no random start" if row.get("attack_start") == "none" else ""
         name += f" (step {row['step_size'] / row['epsilon']:.3g}ε{start})"
     restarts = f" ×{row['restarts']}" if row["restarts"] > 1 else ""
     epsilon = value_text("epsilon" if row["norm"] == "Linf" else "", row["epsilon"])
     released = ", released" if row["threat_model"] == "released" else ""
-    source = f", transferred from {row['source']}" if row["attack"] == "transfer" else ""
+    source = f", transferred from {row['source']}" if kind == "transfer" else ""
     return f"{name}{restarts} at ε={epsilon}{released}{source}"
 
 
@@ -51,5 +52,8 @@ def scoring_text(attack: Attack) -> str:
     """Of a run's own attack. The paper's step size goes without saying."""
     assert attack.steps
     text = attack_text(attack.row() | {"attack_start": attack.start, "threat_model": ""})
-    usual = attack.step_size == REACH * attack.epsilon / attack.steps and attack.start == "random"
+    usual = (
+        attack.step_size == REACH[attack.norm.lower()] * attack.epsilon / attack.steps
+        and attack.start == "random"
+    )
     return re.sub(r" \(.*\)", "", text) if usual else text

@@ -2,11 +2,7 @@
 
 import io
 import warnings
-from collections import OrderedDict
-from collections.abc import Mapping
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +11,9 @@ from fedrbn_ray.attacks.masking import is_random
 from fedrbn_ray.config.evaluation import Choice
 from fedrbn_ray.evaluation.onnx_file import as_onnx, from_onnx
 from fedrbn_ray.evaluation.stored_model import StoredModel, load_model
-from fedrbn_ray.models.arrays import to_tensors
+from fedrbn_ray.federated.user_module import plain_module
 from fedrbn_ray.models.copying import copy_module
-from fedrbn_ray.models.dual_bn import bn_layers
-from fedrbn_ray.models.interface import Preprocess, dtype_of, logits_key
+from fedrbn_ray.models.interface import dtype_of
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.store import Folder
 from fedrbn_ray.utils.errors import InputError, require
@@ -34,34 +29,8 @@ _LOADERS = {
 _ALWAYS_THERE = ("torch", "builtins", "_operator", "math")
 
 
-class _Part(nn.Module):
-    """The logits in a model's output, by a key that is fixed so that it can be traced."""
-
-    def __init__(self, key: Any, is_attribute: bool) -> None:
-        super().__init__()
-        self._key, self._is_attribute = key, is_attribute
-
-    def forward(self, output: Any) -> Any:
-        return getattr(output, self._key) if self._is_attribute else output[self._key]
-
-
-class _InPairs(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, x: Tensor) -> Any:
-        return self.network(torch.cat([x, x[:1]]))[:-1]
-
-
 def _model_of(run: StoredRun, user: int, choice: Choice) -> tuple[str, StoredModel]:
-    trial, *others = run.finished(choice.trial)
-    if others:
-        raise InputError(
-            f"name one trial with --trial, or trial= in Python: {listed([trial, *others])}"
-        )
-    if user not in range(users := run.user_count(trial)):
-        raise InputError(f"--user is {user}, but the users are 0 to {users - 1}")
+    trial = run.one_trial(choice.trial, user)
     return trial, load_model(run, trial, choice, threat_model="pixel")
 
 
@@ -107,32 +76,7 @@ def export_user(run: StoredRun, user: int, choice: Choice, out: Path | None) -> 
 
 
 def _single_bn(model: StoredModel, user: int) -> nn.Module:
-    spec, module = model.spec, model.spec.module()
-    module.train()
-    state = to_tensors(model.shared | model.local[user])
-    with torch.no_grad():
-        for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-            if name in state:
-                tensor.copy_(state[name])
-    for name, layer in bn_layers(module).items():
-        if f"{name}.{model.bn}_mean" in state:
-            layer.running_mean = state[f"{name}.{model.bn}_mean"]
-            layer.running_var = state[f"{name}.{model.bn}_var"]
-    if spec.handling.plain:
-        module.load_state_dict(module.state_dict())
-    module.eval()  # The wrapper's `eval` would only call its `train`.
-    dtype, side = dtype_of(module), spec.settings.image_size
-    preprocess = Preprocess(spec.normalization, spec.handling.grey).to(dtype)
-    layers = OrderedDict[str, nn.Module](normalize=preprocess, network=module)
-    if spec.normalization.name == "none" and not spec.handling.grey:
-        del layers["normalize"]
-    with torch.no_grad():
-        output = copy_module(module)(preprocess(torch.zeros(2, 3, side, side, dtype=dtype)))
-    if not isinstance(output, Tensor):
-        key = logits_key(output, (2, spec.num_classes))
-        layers["logits"] = _Part(key, isinstance(key, str) and not isinstance(output, Mapping))
-    network = nn.Sequential(layers).to(memory_format=torch.contiguous_format)
-    return (_InPairs(network) if spec.handling.pairs else network).eval()
+    return plain_module(model.spec, model.shared | model.local[user], model.bn)
 
 
 def _saved(suffix: str, network: nn.Module, images: Tensor, model: StoredModel, user: int) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from fedrbn_ray.config.attack import Attack, scoring_attack
+from fedrbn_ray.config.attack import Attack, in_norm, scoring_attack
 from fedrbn_ray.config.wording import attack_text
 from fedrbn_ray.datasets.users import users_per_test_set
 from fedrbn_ray.evaluation.robustness import accuracy, signs_of_masking, within, worst_case
@@ -48,7 +48,10 @@ class Evaluations:
         if not (stored := self._run.outcomes(target.trial, target.test_bn)):
             return []
         own, jobs = scoring_attack(settings.model_dump()), []
-        for name, attack in {"attacked": own, "worst": Attack("nearest", own.epsilon)}.items():
+        for name, attack in {
+            "attacked": own,
+            "worst": Attack(in_norm("nearest", settings.norm), own.epsilon),
+        }.items():
             if getattr(stored.by_user[0], name) is not None:
                 jobs.append(job := Job(target, attack, "all", False, len(stored.by_user)))
                 for k, outcome in enumerate(stored.by_user):

@@ -1,6 +1,6 @@
 """From a model's jobs to its users' tasks. Users who must get the same result share one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,7 +15,11 @@ from fedrbn_ray.utils.grouping import grouped
 
 
 def tasks_left(
-    jobs: Sequence[Job], model: StoredModel, source: Source, dataset: Dataset
+    jobs: Sequence[Job],
+    model: StoredModel,
+    source: Source,
+    dataset: Dataset,
+    own: Mapping[str, str],
 ) -> list[tuple[AttackTask, list[int]]]:
     """Each with the users whom it stands for. The jobs get their warnings and chance level."""
     seen, unseen = divide(dataset.domains, model.spec.settings, dataset.labels)
@@ -36,7 +40,8 @@ def tasks_left(
         keys = [(first[user.id], digest(theirs.get(user.id, {}))) for user in users]
         for alike in grouped(range(len(users)), keys.__getitem__):
             if (k := alike[0]) not in job.attacked:
-                own = rows[k], model.local[k], model.bn
+                held = rows[k], model.local[k], model.bn
                 other = (theirs[k], made_on.bn) if theirs else None
-                tasks.append((AttackTask(job.key, k, *own, job.attack, other), alike))
+                task = AttackTask(job.key, k, *held, job.attack, other, own.get(job.attack.kind))
+                tasks.append((task, alike))
     return tasks

@@ -10,7 +10,6 @@ import numpy as np
 from fedrbn_ray.config.catalogue import METHODS
 from fedrbn_ray.config.files import plain_key
 from fedrbn_ray.config.schema import OWN
-from fedrbn_ray.experiments.run import new_folder
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.registry import method_class
 from fedrbn_ray.utils import plugins
@@ -50,7 +49,7 @@ def _send(thing: Any) -> str:
         found = getattr(found, part, None)
     if found is not thing and not (found is None and "<" not in name and _ray_worker()):
         raise InputError(
-            "a method must be a class, and a model a function of num_classes, defined under a name "
+            "a method must be a class, and any other part a function, defined under a name "
             f"of its own at the top level; this {type(thing).__name__} is not"
         )
     if built_in := [short for short in METHODS if method_class(short) is thing]:
@@ -71,6 +70,4 @@ def within_callers_task(values: dict[str, Any]) -> dict[str, Any]:
     if not (ray := _ray_worker()):
         return values
     implied: dict[str, Any] = {} if ray.get_gpu_ids() else {"gpus_per_actor": 0}
-    if "out" in values and values["out"] is None:  # Many may start within one second.
-        values = values | {"out": new_folder(f"train-{os.getpid()}")}
     return implied | values | {"backend": "local"}

@@ -13,7 +13,7 @@ import numpy as np
 from fedrbn_ray.backends.base import Backend, open_backend
 from fedrbn_ray.backends.failures import explain
 from fedrbn_ray.backends.sizing import Needs
-from fedrbn_ray.config.attack import scoring_attack
+from fedrbn_ray.config.attack import in_norm, scoring_attack
 from fedrbn_ray.config.catalogue import ATTACK_PACKAGES
 from fedrbn_ray.config.evaluation import Evaluation
 from fedrbn_ray.config.launch import Launch
@@ -41,7 +41,8 @@ from fedrbn_ray.runs.store import Folder
 from fedrbn_ray.utils.errors import EvaluationError, InputError, StorageError, require
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.janitor import last_words, scratch_folder
-from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.paths import ShortPaths
+from fedrbn_ray.utils.plugins import is_reference, plugin
 from fedrbn_ray.utils.process_state import as_in_a_new_process
 from fedrbn_ray.utils.terminal import make_console, progress_bar
 from fedrbn_ray.utils.text import printable
@@ -110,12 +111,24 @@ def _jobs(run: StoredRun, trial: str, asked: Evaluation, source: Source) -> list
         if source.is_target():
             print(printable(f"Note: {trial} is the source, so nothing is transferred to it"))
             attacks = [attack for attack in attacks if not attack.source]
-    jobs = [Job(target, each, samples, False, users) for each in attacks]
+    names = {reference: name for name, reference in _own_attacks(asked).items()}
+    named = (
+        a._replace(name=in_norm(names[a.kind], a.norm.lower())) if a.kind in names else a
+        for a in attacks
+    )
+    jobs = [Job(target, each, samples, False, users) for each in named]
     if asked.check_samples and threat_model == "pixel" and any(not a.corruption for a in attacks):
         shares = entry["users"] // users_per_test_set(settings, entry["users"])
         each = math.ceil(min(asked.check_samples, limit(samples, most) * shares) / shares)
-        jobs += checks(target, scoring_attack(settings.model_dump()).epsilon, each, users)
+        own = scoring_attack(settings.model_dump())
+        jobs += checks(target, own.epsilon if own.norm == "Linf" else 0, each, users)
     return jobs
+
+
+def _own_attacks(asked: Evaluation) -> dict[str, str]:
+    """Returns them by their names on record, which tell two versions apart."""
+    own = [*filter(is_reference, asked.attack)]
+    return {f"{ShortPaths(own)(name)}@{plugin(name).digest[:6]}": name for name in own}
 
 
 def _attack(
@@ -154,7 +167,7 @@ def _attack(
     ):
         try:
             for code, models in by_code.items():
-                names = [code, *(other.spec.settings.model for other in others)]
+                names = [code, *(other.spec.settings.model for other in others), *asked.attack]
                 with backend.clients(sizing, names, needs) as clients:
                     for each in models:
                         source = by_trial[each[0].target.trial]
@@ -178,7 +191,7 @@ def _attack_model(
 ) -> None:
     target, by_key = jobs[0].target, {job.key: job for job in jobs}
     model = load_model(run, target.trial, asked, target.threat_model)
-    left = tasks_left(jobs, model, source, dataset)
+    left = tasks_left(jobs, model, source, dataset, _own_attacks(asked))
     alike = {(task.job, task.user): users for task, users in left}
     sent = Broadcast(model.spec, model.shared, model.round)
     if other := source.model:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.config.catalogue import PAPER_METHODS
 from fedrbn_ray.config.domains import to_column, to_unseen_column
-from fedrbn_ray.config.schema import MAKES_USERS, OWN, Settings, switched_off
+from fedrbn_ray.config.schema import MAKES_USERS, OWN, Settings, metrics, switched_off
 from fedrbn_ray.config.values import counts
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.partition import Partition
@@ -20,11 +20,12 @@ from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.parts import check_parts
+from fedrbn_ray.runs.layout import COLUMNS
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
 from fedrbn_ray.runs.resuming import model_key
-from fedrbn_ray.utils.errors import TooLargeError
+from fedrbn_ray.utils.errors import InputError, TooLargeError
 from fedrbn_ray.utils.paths import ShortPaths
-from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.utils.plugins import is_reference, load
 from fedrbn_ray.utils.tracebacks import user_code
 
 
@@ -98,6 +99,7 @@ class Planner:
         with user_code(f"cannot make the method {settings.method}"):
             method = registry.make_method(settings)
         check_parts(method, settings)
+        _check_functions(settings)
         partition = self._partitions.get(settings.partition)
         users, unseen = divide(self._domains, settings, self._labels, partition)
         at_users = sum(user.at for user in users)
@@ -135,6 +137,17 @@ class Planner:
             trial = replace(trial, points=(*trial.points, point))
         self._trials[key] = trial
         return key
+
+
+def _check_functions(settings: Settings) -> None:
+    own, taken = metrics(settings.metric), {name for each in COLUMNS.values() for name in each}
+    if len(own) < settings.metric.count(",") + bool(own):
+        raise InputError(f"two of the metrics {settings.metric} have one name; rename one")
+    for name in (name for name in own if taken & {name, f"val_{name}", f"unseen_{name}"}):
+        raise InputError(f"the tables have a column {name} already; rename that metric")
+    for reference in filter(is_reference, [settings.aggregator, *own.values()]):
+        if isinstance(function := load(reference), type) or not callable(function):
+            raise InputError(f"{reference} must be a function")
 
 
 def _notes(settings: Settings) -> Iterator[str]:

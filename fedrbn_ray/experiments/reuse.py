@@ -19,7 +19,6 @@ from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError, StorageError
-from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.source import SOURCE, source_digest
 
 
@@ -51,8 +50,8 @@ class Conditions:
         if trial["packages"].get(SOURCE) != source_digest():
             return "a change to fedrbn-ray's source"
         # Its digest misses the files that it reads, and the values inside its objects.
-        if any(is_reference(trial["settings"][name]) for name in ("method", "model")):
-            return "a method or model of your own"
+        if trial.get("code"):
+            return "code of your own"
         for name in (name for name, digest in FILE_DIGESTS.items() if trial.get(digest)):
             return flag(name)
         if {actor["device"] for actor in trial.get("actors", [])} != {self.device}:

@@ -1,6 +1,6 @@
 """The flow of `train` and `tune`: check everything, then train, then print the table."""
 
-import itertools
+import secrets
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -99,7 +99,7 @@ def run_experiment(
         sizing = backend.size_trials(sweep.trials)
         backend.tell_of_nodes(sweep.trials)
         if dry_run:
-            sweep.print_dry_run(sizing)
+            sweep.print_dry_run(sizing, rerun)
             return Ended(out, True)
 
         dataset = load_images(listing, request.extremes[0].image_size)
@@ -203,6 +203,5 @@ def _resume_command(request: Request, out: str, resume: bool) -> str:
 
 
 def new_folder(name: str) -> str:
-    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
-    paths = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
-    return str(next(path for path in paths if not path.exists()))
+    """The random end keeps apart runs that start within one second."""
+    return str(Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"))

@@ -31,7 +31,7 @@ from fedrbn_ray.runs.records import LeftOut, Observer, Trial
 from fedrbn_ray.runs.tensorboard import TensorBoard
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError, unknown
-from fedrbn_ray.utils.plugins import is_reference, plugin
+from fedrbn_ray.utils.plugins import plugin
 from fedrbn_ray.utils.terminal import make_console
 from fedrbn_ray.utils.text import listed, printable
 
@@ -58,6 +58,7 @@ class Sweep:
         self, request: Request, search: Search, listing: Listing, stored: Mapping[str, Any]
     ) -> None:
         self._request, self._search, self.listing = request, search, listing
+        self._stored = stored
         self.asha = request.searching.early_stopping == "asha"
         self._left_out: list[LeftOut] = []
         self._sources = [StoredRun(run) for run in dict.fromkeys(request.launch.reuse or ())]
@@ -70,8 +71,7 @@ class Sweep:
             Planner(*data, partitions=partitions).plan(request.extremes)
         self._planner = Planner(*data, search.named, stored, partitions)
         self.trials = self._plan()
-        names = (name for each in request.extremes for name in (each.method, each.model))
-        self._digests = {name: plugin(name).digest for name in names if is_reference(name)}
+        self._digests = {n: plugin(n).digest for each in request.extremes for n in each.code}
 
     def about(self) -> dict[str, Any]:
         """For the manifest."""
@@ -115,12 +115,24 @@ class Sweep:
             raise InputError(f"--rerun has an {unknown('trial or method', name, choices, advice)}")
         return {trial for name in asked for trial in choices[name]}
 
-    def print_dry_run(self, sizing: Sizing) -> None:
-        console = make_console()
-        console.print(self._summary(self.trials, sizing))
-        print_table(console, trial_table(self.trials))
-        if matches := self._matches(console, self.trials, sizing, fingerprint=None):
-            macs = macs_text(sum(trial.work for trial in self.trials if trial.name not in matches))
+    def print_dry_run(self, sizing: Sizing, rerun: set[str]) -> None:
+        console, stored = make_console(), self._stored.items()
+        done = {
+            n: t["settings"]["rounds"]
+            for n, t in stored
+            if t["status"] == "finished" and n not in rerun
+        }
+        left = [trial for trial in self.trials if trial.settings.rounds > done.get(trial.name, 0)]
+        if stored:
+            console.print(
+                f"Resuming: {len(self.trials) - len(left)} of {len(self.trials)} trials are done"
+            )
+        if not left:
+            return
+        console.print(self._summary(left, sizing))
+        print_table(console, trial_table(left, done))
+        if matches := self._matches(console, left, sizing, fingerprint=None):
+            macs = macs_text(sum(trial.work for trial in left if trial.name not in matches))
             console.print(f"If the pixels are the same, that leaves {macs} MACs to train.")
         for method, cause in self._planner.costs.guessed.items():
             console.print(printable(f"Note: the MACs of {method} are a guess: {cause}"))

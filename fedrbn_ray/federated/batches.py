@@ -24,6 +24,14 @@ def batch_sizes(images: int, batch_size: int) -> list[int]:
     return [batch_size] * full + ([rest] if rest > 0 else [])
 
 
+def as_tensors(dataset: Dataset, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Returns these images in [0, 1], and their labels."""
+    images = torch.tensor(dataset.images[rows])
+    return images / 255 if images.dtype == torch.uint8 else images, torch.tensor(
+        dataset.labels[rows]
+    )
+
+
 class Batches:
     def __init__(self, dataset: Dataset, device: torch.device) -> None:
         self._dataset, self._device = dataset, device

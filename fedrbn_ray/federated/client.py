@@ -7,14 +7,16 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedrbn_ray.attacks.objectives import Function
+from fedrbn_ray.attacks.own import own_attack
 from fedrbn_ray.config.attack import scoring_attack
+from fedrbn_ray.config.schema import metrics
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import Rows
-from fedrbn_ray.federated.batches import Batches
-from fedrbn_ray.federated.exact_sum import DeviceSum, PartialSum, partial_sum
+from fedrbn_ray.federated.batches import Batches, as_tensors
+from fedrbn_ray.federated.exact_sum import DeviceSum, PartialSum, can_sum, partial_sum
 from fedrbn_ray.federated.initial_weights import CLEAN
 from fedrbn_ray.federated.local_epochs import local_epochs
 from fedrbn_ray.federated.messages import (
@@ -29,11 +31,14 @@ from fedrbn_ray.federated.messages import (
 from fedrbn_ray.federated.reports import AttackResult, Outcome
 from fedrbn_ray.federated.scoring import Scorer
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.user_module import plain_module
 from fedrbn_ray.models.arrays import Arrays, by_name, to_arrays
 from fedrbn_ray.models.dual_bn import Statistics
+from fedrbn_ray.models.interface import dtype_of
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.transfers import read_only, to_device_at_once, to_host
-from fedrbn_ray.utils.errors import DivergedError
+from fedrbn_ray.utils import plugins
+from fedrbn_ray.utils.errors import DivergedError, InputError
 from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.process_state import seed_globals
 from fedrbn_ray.utils.randomness import stream
@@ -42,6 +47,7 @@ from fedrbn_ray.utils.randomness import stream
 EVAL_BATCH = 128
 # In units of the last place: what merging into a weight and unmerging, at every step, may leave.
 _MERGE_ROUNDING = 256
+_Key = tuple[str, int, int]  # Of random draws: the split, the user and the round.
 
 
 class Accumulator:
@@ -55,7 +61,7 @@ class Accumulator:
         self._shared = read_only(broadcast.shared | broadcast.frozen, f.device)
         self._total = partial_sum(broadcast.shared, f.device)
         self._drifts: dict[str, PartialSum | DeviceSum] = {}
-        self._needs_models = broadcast.spec.method.needs_models
+        self._needs_models = broadcast.spec.needs_models
         self._users: dict[int, UserUpdate] = {}
 
     def train(self, tasks: Sequence[TrainTask]) -> None:
@@ -82,6 +88,12 @@ class Accumulator:
         seconds = time.perf_counter() - start
         losses = {k: math.fsum(sums[k].tolist()) / n for k, (_, n) in trained.losses.items()}
         local, keeps, extras, model = (to_arrays(each, "a user's result") for each in results)
+        before = self._broadcast.shared | self._broadcast.frozen | task.local
+        if self._needs_models and not can_sum(before, model | local):
+            # The user goes on from where they were, and the aggregator decides on their model.
+            return UserUpdate(
+                task.local, task.kept, extras, model, {}, trained.work, seconds, False
+            )
         outputs = [np.array([*losses.values()]), *local.values()]
         if not all(np.isfinite(array).all() for array in outputs):
             raise DivergedError(f"user {task.user.id}'s loss or BN state is not finite")
@@ -132,7 +144,8 @@ class Client:
             starts = [spec.generator(self._device, *key)]
             outcome = scorer.outcome(rows, attack, starts, spec.normalizes_first)
             if task.split == "test":
-                outcome = scorer.with_worst_case(outcome, attack.epsilon)
+                outcome = scorer.with_worst_case(outcome, attack)
+            outcome = outcome._replace(metrics=self._metrics(broadcast, task, rows, key))
             outcomes[task.user.id] = outcome if task.example else outcome._replace(example=None)
         return outcomes
 
@@ -162,16 +175,40 @@ class Client:
         scorer = self._scorer(f, spec, task.bn, ("test", *place), source)
         purposes = ["test", *(f"restart {n}" for n in range(1, task.attack.restarts))]
         starts = (spec.generator(self._device, purpose, *place) for purpose in purposes)
-        found = scorer.outcome(task.rows, task.attack, starts, spec.normalizes_first)
+        own = None
+        if task.own:
+            model = self._module(broadcast, task, ("test", *place))
+            own = partial(own_attack, plugins.load(task.own), model, task.attack)
+        found = scorer.outcome(task.rows, task.attack, starts, spec.normalizes_first, own)
         flags = found.clean.tolist(), found.attacked.tolist()
         return AttackResult(task.job, task.user, *flags, set(found.notes))
+
+    def _metrics(self, sent: Broadcast, task: EvalTask, rows: Rows, key: _Key) -> dict[str, float]:
+        """Each gets a model and images of its own, which it may change."""
+        values = {}
+        for name, reference in metrics(sent.spec.settings.metric).items():
+            model = self._module(sent, task, key)
+            images, labels = as_tensors(self._dataset, rows)
+            value = plugins.load(reference)(
+                model, images.to(self._device, dtype_of(model)), labels.to(self._device)
+            )
+            try:
+                values[name] = float(value.detach() if isinstance(value, Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(f"the metric {name} must return one number") from None
+        return values
+
+    def _module(self, sent: Broadcast, task: EvalTask | AttackTask, key: _Key) -> nn.Module:
+        module = plain_module(sent.spec, sent.shared | sent.frozen | task.local, task.bn)
+        seed_globals(sent.spec.settings.seed, "network", *key)
+        return module.to(self._device)
 
     def _scorer(
         self,
         f: Network,
         spec: TrialSpec,
         bn: Statistics,
-        key: tuple[str, int, int],
+        key: _Key,
         source: Function | None = None,
     ) -> Scorer:
         def batches(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:

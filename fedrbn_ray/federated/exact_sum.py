@@ -37,6 +37,18 @@ def _check_growth(name: str, largest: float, magnitude: float) -> None:
         raise DivergedError(f"{name} is not finite, or grew a millionfold in one round")
 
 
+def can_sum(broadcast: Arrays, model: Arrays) -> bool:
+    """Returns whether every value is as it was sent, or finite and has not grown a millionfold."""
+    return all(
+        (
+            (abs(array) < _magnitude(broadcast[name]) * 2.0**_GROWTH_BITS)
+            | (array == broadcast[name])
+        ).all()
+        for name, array in model.items()
+        if array.dtype.kind == "f"
+    )
+
+
 class PartialSum:
     """One actor's Σ weight·tensor, for weights that add up to 1 over all actors, on a CPU.
 

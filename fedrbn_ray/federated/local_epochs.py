@@ -82,7 +82,8 @@ def local_epochs(
         class_counts=batches.class_counts(user.train),
         calibrate=task.calibrate,
         lr=learning_rate(settings, round_),
-        steps=len(batch_sizes(images, settings.batch_size)) * settings.local_epochs,
+        epochs=settings.local_epochs,
+        _steps_an_epoch=len(batch_sizes(images, settings.batch_size)),
         received=received,
         extras=f.place(sent.extras | task.extras),
         kept=kept,
@@ -92,7 +93,7 @@ def local_epochs(
     sums, counts = defaultdict(list), Counter[str]()
 
     def steps() -> Iterator[Step]:
-        for _ in range(settings.local_epochs):
+        for _ in range(user_round.epochs):
             indices = order.permutation(images) if spec.shuffle else np.arange(images)
             draws = augmentation.draw(rng, images) if augmentation else None
             for step in steps_over(indices, draws):

@@ -78,6 +78,7 @@ class AttackTask:
     bn: Statistics
     attack: Attack
     source: tuple[Arrays, Statistics] | None = None  # A transfer attack's `local` and `bn`.
+    own: str | None = None  # The `file.py:name` of an attack of the user's own.
 
 
 class UserUpdate(NamedTuple):
@@ -88,6 +89,7 @@ class UserUpdate(NamedTuple):
     losses: dict[str, float]
     work: Counter[str]
     seconds: float
+    summed: bool = True  # A huge or non-finite model is in no sum, and is left to the aggregator.
 
 
 @dataclass(frozen=True)

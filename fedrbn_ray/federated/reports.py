@@ -43,6 +43,7 @@ class Outcome(NamedTuple):
     worst: NDArray[np.bool_] | None = None  # Right when clean, and after both attacks of a test.
     labels: NDArray[np.int64] | None = None
     notes: frozenset[str] = frozenset()  # On what the attack met.
+    metrics: Mapping[str, float] = {}  # The user's own, of all these images.
 
     @property
     def score(self) -> Score:
@@ -57,6 +58,7 @@ class RoundReport:
     val: Score | None
     epoch_seconds: float = 0
     logged: dict[str, float] = field(default_factory=dict)  # By the server's hooks.
+    val_metrics: dict[str, float] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, float]:
         """By their columns in rounds.csv."""
@@ -64,7 +66,7 @@ class RoundReport:
         losses = {f"{name}_loss": loss for name, loss in self.losses.items()}
         logged = {SERVER + name: value for name, value in self.logged.items()}
         times = {name: round(seconds, 4) for name, seconds in times.items()}
-        return times | losses | score_columns("val", self.val) | logged
+        return times | losses | score_columns("val", self.val) | self.val_metrics | logged
 
     @classmethod
     def from_row(cls, row: Mapping[str, str]) -> "RoundReport":

@@ -40,7 +40,12 @@ class Scorer:
 
     @torch.no_grad()
     def outcome(
-        self, rows: Rows, attack: Attack, starts: Iterable[torch.Generator], normalized: bool
+        self,
+        rows: Rows,
+        attack: Attack,
+        starts: Iterable[torch.Generator],
+        normalized: bool,
+        own: _Attack | None = None,
     ) -> Outcome:
         """An image must survive the attack from each of the `starts`."""
         probe, source = self._checked and next(self._batches(rows[:_PROBED])), self._source
@@ -52,12 +57,16 @@ class Scorer:
                 "the model is random in evaluation mode (is F.dropout missing `training=`?), so "
                 f"attacks average over {DRAWS} draws"
             )
-        first, *restarts = (make_attack(attack, each, self._notes, random) for each in starts)
-        by_gradient = attack.epsilon > 0 and attack.name not in ("square", "corruptions")
+        first, *restarts = (
+            own or make_attack(attack, each, self._notes, random) for each in starts
+        )
+        by_gradient = (
+            attack.epsilon > 0 and not own and attack.name not in ("square", "corruptions")
+        )
         batches, example = list[tuple[Tensor, ...]](), None
         for x, y in self._batches(rows):
             # AutoAttack averages by itself.
-            attacked = first(source if attack.name == "autoattack" else self._source, x, y)
+            attacked = first(source if attack.kind == "autoattack" else self._source, x, y)
             after, before = self._predict(attacked), self._predict(x)
             batches.append((before == y, self._survived(attacked, y, after, by_gradient), y))
             if example is None:
@@ -71,9 +80,11 @@ class Scorer:
         return Outcome(rows, clean, robust, example, labels=labels, notes=frozenset(self._notes))
 
     @torch.no_grad()
-    def with_worst_case(self, outcome: Outcome, epsilon: float) -> Outcome:
-        attack = partial(attack_nearest_classes, epsilon=epsilon)
-        worst = self._after([attack], outcome.images, outcome.clean & outcome.attacked, epsilon > 0)
+    def with_worst_case(self, outcome: Outcome, attack: Attack) -> Outcome:
+        nearest = partial(attack_nearest_classes, attack=attack)
+        worst = self._after(
+            [nearest], outcome.images, outcome.clean & outcome.attacked, attack.epsilon > 0
+        )
         return outcome._replace(worst=worst, notes=frozenset(self._notes))
 
     def _after(

@@ -14,7 +14,7 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.exact_sum import weighted_mean
 from fedrbn_ray.federated.messages import Broadcast, TrainTask, Update, UserUpdate
-from fedrbn_ray.federated.server_optimizer import server_step
+from fedrbn_ray.federated.server_optimizer import server_step, with_average
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.state import State
 from fedrbn_ray.methods.fedrbn import Propagation, transferred, with_rows
@@ -115,12 +115,19 @@ class Server:
     def aggregate(
         self, state: State, users: list[UserInfo], weights: list[float], updates: list[Update]
     ) -> Arrays:
-        mean = _mean(state.shared, updates)
-        if not overrides(self.method, "aggregate"):
+        mean, results = _mean(state.shared, updates), _by_user(updates).values()
+        if not all(each.summed for each in results):
+            with np.errstate(all="ignore"):
+                mean = {
+                    n: np.asarray(
+                        sum(w * u.model[n] for w, u in zip(weights, results, strict=True))
+                    )
+                    for n in mean
+                }
+        elif self._spec.settings.aggregator == "mean" and not overrides(self.method, "aggregate"):
             return mean
-        results, server = _by_user(updates).values(), self.view(state)
-        extras = [to_tensors(each.extras) for each in results]
-        models = [to_tensors(each.model) for each in results] if self.method.needs_models else None
+        server, extras = self.view(state), [to_tensors(each.extras) for each in results]
+        models = [to_tensors(each.model) for each in results] if self._spec.needs_models else None
         users = [server.users[user.id] for user in users]  # With this round's losses.
         shown = Updates(users, weights, to_tensors(mean), extras, models)
         return self._shared("aggregate", self.method.aggregate(server, shown), state)
@@ -180,7 +187,8 @@ class Server:
     def end(self, state: State) -> State:
         """The state with all that the server keeps."""
         alpha = self._alphas[0].numpy() if self._alphas else None
-        return replace(state, server_kept=to_arrays(self._kept, "server.kept"), alpha=alpha)
+        state = replace(state, server_kept=to_arrays(self._kept, "server.kept"), alpha=alpha)
+        return with_average(state, decay) if (decay := self._spec.settings.ema) else state
 
     def view(self, state: State) -> ServerRound:
         users = [_info(user, state, self._spec.settings) for user in self.users]

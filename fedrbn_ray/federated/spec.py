@@ -52,6 +52,10 @@ class TrialSpec:
     def method(self) -> Method:
         return make_method(self.settings)
 
+    @property
+    def needs_models(self) -> bool:
+        return self.method.needs_models or self.settings.aggregator != "mean"
+
     def module(self) -> nn.Module:
         """The model as it is built, with the trial's random weights."""
         seed_globals(self.settings.seed, "initial weights")
@@ -93,7 +97,11 @@ class TrialSpec:
         size = None if isinstance(settings.attack_step_size, str) else settings.attack_step_size
         steps = user.budget or settings.attack_steps
         return PGD(
-            settings.epsilon, steps, start if settings.attack_start == "random" else None, size
+            settings.epsilon,
+            steps,
+            start if settings.attack_start == "random" else None,
+            size,
+            settings.norm,
         )
 
     def generator(

@@ -25,10 +25,13 @@ class State:
     alpha: NDArray[Any] | None = None  # The weights of this round's propagation.
     work: Counter[str] = field(default_factory=Counter)  # After the warm-up: see `cost.py`.
     moments: Arrays = field(default_factory=dict)  # Of the server's optimiser.
+    average: "State | None" = None  # Of `shared` and `local`, under `--ema`.
 
     def model(self) -> "State":
         """Enough to test it. What users keep, as FedRob's matrices, may outweigh the rest."""
-        return replace(self, kept={}, moments={})
+        tested = self.average or self
+        weights: dict[str, Any] = {"shared": tested.shared, "local": tested.local}
+        return replace(self, **weights, kept={}, moments={}, average=None)
 
     def sources(self, users: Sequence[User]) -> list[int]:
         """The AT users whose BN_a has seen an attack."""

@@ -11,6 +11,7 @@ from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.model_checks import forward_macs
 from fedrbn_ray.federated.reports import (
     FinalReport,
+    Outcome,
     RoundReport,
     Score,
     Tested,
@@ -24,6 +25,11 @@ from fedrbn_ray.utils.plugins import is_reference
 
 def _mean(scores: list[Score]) -> Score:
     return Score(fmean(score.ra for score in scores), fmean(score.sa for score in scores))
+
+
+def _mean_metrics(outcomes: Sequence[Outcome], prefix: str = "") -> dict[str, float]:
+    names = outcomes[0].metrics if outcomes else {}
+    return {prefix + name: fmean(each.metrics[name] for each in outcomes) for name in names}
 
 
 class Checkpoint(NamedTuple):
@@ -64,7 +70,9 @@ class Training:
         every, val = self._settings.eval_every, None
         regular = every and state.round % every == 0
         if regular or (every and state.round == self._settings.rounds):
-            val = _mean(self._federation.evaluate(state, "val"))
+            outcomes = self._federation.outcomes(state.model(), "val", "adv")
+            val = _mean([each.score for each in outcomes])
+            report = replace(report, val_metrics=_mean_metrics(outcomes, "val_"))
         self.checkpoint = self.checkpoint._replace(last=state, last_val=val)
         if regular:
             self.checkpoint = self.checkpoint.with_last_if_better()
@@ -73,7 +81,7 @@ class Training:
     def final_states(self) -> tuple[State, State]:
         """The last round and the chosen one, once the unseen users have joined."""
         last, chosen = self._federation.with_unseen(self.last), self.chosen
-        if chosen.round == last.round:
+        if chosen.round == last.round and not last.average:
             return last, last.model()
         return last, self._federation.with_unseen(chosen)
 
@@ -113,7 +121,8 @@ class Training:
             steps = user.attack_steps(self._settings)
             users.append(UserReport(*who, *score, steps, kept, worst[user.id]))
         others, unseen = {"worst_ra": fmean(worst[: len(seen)])}, None
-        others |= balanced_scores(seen, outcomes)
+        others |= balanced_scores(seen, outcomes) | _mean_metrics(outcomes[: len(seen)])
+        others |= _mean_metrics(outcomes[len(seen) :], "unseen_")
         if self._federation.unseen:
             others["unseen_worst_ra"] = fmean(worst[len(seen) :])
             unseen = _mean(scores[len(seen) :])

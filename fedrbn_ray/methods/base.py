@@ -1,7 +1,7 @@
 """The hooks of a method. Their defaults are federated adversarial training."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -19,6 +19,7 @@ from fedrbn_ray.methods.losses import (
 from fedrbn_ray.methods.views import ByUser, ServerRound, Step, Updates, UserInfo, UserRound
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.plugins import load
 from fedrbn_ray.utils.randomness import stream
 
 
@@ -68,7 +69,9 @@ class Method:
     # A user's side, in the order of the calls.
 
     def start_user_round(self, user_round: UserRound) -> None:
-        """Called before the user's first step, with their model loaded."""
+        """Called before the user's first step, with their model loaded. It may set
+        `user_round.epochs`.
+        """
 
     def at_loss(self, step: Step) -> Tensor | None:
         """Returns the loss that an AT user minimises on this batch, or `None` if the hook has
@@ -139,10 +142,11 @@ class Method:
         return {}
 
     def aggregate(self, server: ServerRound, updates: Updates) -> Tensors:
-        """Combines the users' updates, and returns every shared tensor. The default is their
-        weighted mean, `updates.mean`.
+        """Combines the users' updates, and returns every shared tensor. The default is what
+        `--aggregator` names, which is their weighted mean, `updates.mean`, unless given.
         """
-        return updates.mean
+        name = self.settings.aggregator
+        return updates.mean if name == "mean" else cast(Tensors, load(name)(server, updates))
 
     def server_update(self, server: ServerRound, aggregated: Tensors) -> Tensors:
         """Returns every shared tensor for the next round, given the aggregate and the previous

@@ -20,7 +20,9 @@ class FATBNCarry(FATBN):
         if "signs" in step.kept:
             kept = _unpack(step.kept["signs"][step.indices[:half]])
             signs.flatten(1)[:half] = kept[:, : step.x[0].numel()]
-        shown = step.x.add(self._in_view(step, signs.requires_grad_()), alpha=self.settings.epsilon)
+        longest = step.x[0].numel() ** 0.5 if self.settings.norm == "l2" else 1  # Of signs.
+        in_view = self._in_view(step, signs.requires_grad_())
+        shown = step.x.add(in_view, alpha=self.settings.epsilon / longest)
         with torch.no_grad():  # The gradient is that at the clipped image.
             shown[:half].clamp_(0, 1)
         mixed = self._loss(step, shown, half)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -39,22 +40,24 @@ class SFAT(Method):
 
     def end_user_round(self, user_round: UserRound) -> Tensors | None:
         """As the authors' code does: the last epoch's summed loss, over its number of batches."""
-        if not (self.rank == "current" and user_round.user.at):
+        if not (self.rank == "current" and self._batch_losses):
             return None
-        last_epoch = self._batch_losses[-user_round.steps // self.settings.local_epochs :]
+        last_epoch = self._batch_losses[-user_round.steps // user_round.epochs :]
         batches = math.ceil(user_round.user.images / self.settings.batch_size)
         return {"loss": torch.stack(last_epoch).sum() / batches}
 
     def aggregate(self, server: ServerRound, updates: Updates) -> Tensors:
         if self.rank == "previous" or server.round == 1:
-            return updates.mean
+            return super().aggregate(server, updates)
         losses = (float(sent["loss"]) if sent else None for sent in updates.extras)
         weights = torch.tensor(self._boosted(updates.weights, losses), dtype=torch.float64)
         shares = list(zip(weights / weights.sum(), updates.models, strict=True))
-        return {
+        mean = {
             name: sum((share * model[name].double() for share, model in shares), torch.tensor(0))
             for name in updates.mean
         }
+        boosted = replace(updates, weights=[float(share) for share, _ in shares], mean=mean)
+        return super().aggregate(server, boosted)
 
     def _boosted(self, weights: Sequence[float], losses: Iterable[float | None]) -> list[float]:
         ranked = sorted((loss, place) for place, loss in enumerate(losses) if loss is not None)

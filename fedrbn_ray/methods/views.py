@@ -41,7 +41,7 @@ class UserInfo:
     """The user's attack steps in training, which are 0 for an ST user."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class UserRound:
     """One round of one user. Hooks receive it as `user_round`."""
 
@@ -59,8 +59,8 @@ class UserRound:
     """
     lr: float
     """This round's learning rate."""
-    steps: int
-    """How many steps the user takes in this round, over all local epochs."""
+    epochs: int
+    """How many epochs the user trains in this round. `start_user_round` may change it."""
     received: Mapping[str, Tensor]
     """The shared tensors, as they were when the round began."""
     extras: Mapping[str, Tensor]
@@ -72,20 +72,26 @@ class UserRound:
     augmentation.
     """
     _pgd: PGD
+    _steps_an_epoch: int
+
+    @property
+    def steps(self) -> int:
+        """How many steps the user takes in this round, over all local epochs."""
+        return self.epochs * self._steps_an_epoch
 
     def add_macs(self, macs: int) -> None:
         """Adds work that was done outside `f` to the user's cost."""
         self.f.passes["other"] += int(macs)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Step(UserRound):
     """One mini-batch. Hooks receive it as `step`, and it also has everything in `UserRound`."""
 
     x: Tensor
-    """The batch's images."""
+    """The batch's images. A hook may replace them, and the default hooks then use the new ones."""
     y: Tensor
-    """Their labels."""
+    """Their labels, which a hook may replace too."""
     indices: Tensor
     """Each image's place among the user's training images, which never changes."""
     augment: Callable[[Tensor], Tensor] = torch.clone
@@ -200,7 +206,9 @@ class Updates:
 
     @property
     def models(self) -> Sequence[Tensors]:
-        """Each user's shared tensors after training. The method must set `needs_models`."""
+        """Each user's shared tensors after training, which may be huge or not finite. An
+        aggregator gets them, and a method if it sets `needs_models`.
+        """
         if self._models is None:
             raise InputError("to read updates.models, a method must have needs_models = True")
         return self._models

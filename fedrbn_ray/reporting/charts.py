@@ -117,6 +117,10 @@ def _saved(figure: Figure, suffix: str) -> bytes:
     return file.getvalue()
 
 
+def scores(configs: Sequence[Configuration]) -> dict[str, str]:
+    return SCORES | {name: name for config in configs for name in config.metrics}
+
+
 def panels(labels: Mapping[str, str], x: str) -> tuple[Figure, dict[str, Axes]]:
     """One for each column that `labels` names: side by side, or in a paper one above the other."""
     figure, stacked = Figure(), for_a_paper()
@@ -167,19 +171,23 @@ def _row_height(series: int) -> float:
     return max(0.25, 0.06 + 0.075 * series)
 
 
-def domain_panels(domains: Sequence[str], series: int) -> tuple[Figure, dict[str, Axes]]:
+def domain_panels(
+    domains: Sequence[str], series: int, labels: Mapping[str, str]
+) -> tuple[Figure, dict[str, Axes]]:
     """RA beside SA, with a row for each domain, where any name can be read."""
     figure = Figure()
     height = len(domains) * _row_height(series) * (1 if for_a_paper() else 1.3)
     figure.set_figheight(max(height, 1) + (0.7 if for_a_paper() else 1.3))
-    for panel, label in zip(figure.subplots(1, 2, sharey=True), SCORES.values(), strict=True):
+    for panel, label in zip(
+        figure.subplots(1, len(labels), sharey=True), labels.values(), strict=True
+    ):
         panel.set(xlabel=label, ylim=(len(domains) - 0.5, -0.5))
         panel.set_yticks(range(len(domains)), [domain_label(name) for name in domains])
         panel.set_yticks([place + 0.5 for place in range(len(domains) - 1)], minor=True)
         panel.tick_params(axis="y", which="both", length=0)
         panel.grid(False, axis="y")
         panel.grid(True, axis="y", which="minor", alpha=0.8)
-    return figure, dict(zip(SCORES, figure.axes, strict=True))
+    return figure, dict(zip(labels, figure.axes, strict=True))
 
 
 def beside(place: int, series: int) -> float:

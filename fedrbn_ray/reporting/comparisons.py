@@ -1,7 +1,7 @@
 """Is a lead more than noise? Paired differences between rows, with intervals and p-values."""
 
 from collections.abc import Iterator, Sequence, Set
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -22,9 +22,9 @@ _Pair = tuple[_Side, _Side]
 _LEFT_OUT = {
     "images": "With one seed, an interval counts the test images alone. It leaves out how much "
     "training varies, which is often the larger part.",
-    "seeds": "Releases before 0.7 did not store each image's outcome, so the intervals of their "
-    "runs count the seeds alone, and leave out the choice of test images.",
-    "nothing": "One seed without its images' outcomes, as before release 0.7, gives no interval.",
+    "seeds": "Without each image's outcome, as for a metric, intervals count the seeds alone, and "
+    "leave out the choice of test images.",
+    "nothing": "One seed without its images' outcomes gives no interval.",
 }
 
 
@@ -98,7 +98,7 @@ def _table(pairs: Sequence[_Pair], asked: bool) -> Table | None:
         for seed in sorted(side[0].by_seed):
             results: list[SeedResult] = [c.by_seed[seed] for c in side if seed in c.by_seed]
             if len(results) == len(side) and all(each.result for each in results):
-                all_ = [scored(each, side[0].attack) for each in results]
+                all_ = [scored(each, side[0].attack, tuple(side[0].metrics)) for each in results]
                 for name in (name for name in all_[0] if all(name in each for each in all_)):
                     mean = weighted([each[name] for each in all_], [1 / len(side)] * len(side))
                     found.setdefault(name, {})[seed] = mean
@@ -146,10 +146,11 @@ def _rows(lines: Sequence[_Line], configs: Sequence[Configuration]) -> list[list
     adjusted = dict(zip(tested, holm([*tested.values()]), strict=True))
     rows = []
     for k, (pair, measure, found, *_) in enumerate(lines):
-        row: list[Entry] = [*map(label, pair), measure, _signed(found.mean), *[None] * 4]
+        signed = partial(_signed, pair[0][0].has_metric(measure.removeprefix("unseen ")))
+        row: list[Entry] = [*map(label, pair), measure, signed(found.mean), *[None] * 4]
         if k in tested:
             ends = found.mean - found.margin(), found.mean + found.margin()
-            row[4:] = [*map(_signed, ends), _p(tested[k]), _p(adjusted[k])]
+            row[4:] = [*map(signed, ends), _p(tested[k]), _p(adjusted[k])]
         rows.append([*row, str(found.seeds), _counts(found)])
     return rows
 
@@ -162,8 +163,8 @@ def _counts(found: Difference) -> str:
     return " and ".join(found.noise) or "nothing"
 
 
-def _signed(points: float) -> Number:
-    return Number(f"{round(points, 9):+z.1f}", points)
+def _signed(is_metric: bool, points: float) -> Number:
+    return Number(f"{points:+z.3g}" if is_metric else f"{round(points, 9):+z.1f}", points)
 
 
 def _p(p: float) -> Number:

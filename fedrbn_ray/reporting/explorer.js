@@ -19,7 +19,8 @@ const fixed = (value) => (value % 1 === 0.25 ? value - 0.01 : value).toFixed(1);
 
 function scoreText(name, value) {
   if (value === undefined) return "-";
-  return name === "MACs" ? value.toExponential(2).replace("+", "") : fixed(value);
+  if (name === "MACs") return value.toExponential(2).replace("+", "");
+  return /\b[RS]A$/.test(name) ? fixed(value) : value.toPrecision(4);
 }
 
 function signed(value) {
@@ -154,7 +155,7 @@ function overview() {
       data.scores.map((name) => line(
         name,
         chosen.map((trial) => scoreText(name, trial.scores[name])),
-        b && name !== "MACs" ? signed(a.scores[name] - b.scores[name]) : "",
+        b && /\b[RS]A$/.test(name) ? signed(a.scores[name] - b.scores[name]) : "",
       )),
       line("tested round", chosen.map((trial) => String(trial.testedRound ?? "-"))),
     ),

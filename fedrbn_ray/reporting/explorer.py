@@ -7,7 +7,14 @@ from typing import Any
 
 from fedrbn_ray.config.wording import value_text
 from fedrbn_ray.reporting.labels import method_text
-from fedrbn_ray.reporting.results import MEASURES, Configuration, Results, SeedResult, varied
+from fedrbn_ray.reporting.results import (
+    MEASURES,
+    Configuration,
+    Results,
+    SeedResult,
+    measures,
+    varied,
+)
 
 _CURVES = {"val_ra": "validation RA", "val_sa": "validation SA", "clean_loss": "clean loss"}
 _SCORES = MEASURES | {"val_ra": "val RA", "val_sa": "val SA"}
@@ -21,7 +28,11 @@ def explorer_data(results: Results) -> dict[str, Any]:
         for config in results.configs
         for number, seed in sorted(config.by_seed.items())
     ]
-    scores = [name for name in _SCORES.values() if any(name in t["scores"] for t in trials)]
+    scores = [
+        name
+        for name in (_SCORES | measures(results.configs)).values()
+        if any(name in t["scores"] for t in trials)
+    ]
     settings = [*dict.fromkeys(["method", *varied(results.configs), "seed"])]
     return {
         "settings": settings,
@@ -34,7 +45,10 @@ def explorer_data(results: Results) -> dict[str, Any]:
 
 def _trial(config: Configuration, number: int, seed: SeedResult, pictures: dict[str, int]) -> Any:
     settings = {name: value_text(name, value) for name, value in config.settings.items()}
-    scores = ((text, seed.result.get(name, math.nan)) for name, text in _SCORES.items())
+    scores = (
+        (text, seed.result.get(name, math.nan))
+        for name, text in (_SCORES | measures([config])).items()
+    )
     rounds, users = seed.rounds, seed.users[["user", "domain", "role", "ra", "sa"]]
     return {
         "name": seed.trial + ("" if seed.test_bn in (None, "adv") else f" ({seed.test_bn} BN)"),

@@ -38,7 +38,8 @@ def score(spread: Spread | None, seeds: int, rivals: Hashable = None, mark: str 
     """One that rests on fewer than the table's `seeds` says so."""
     if spread is None:
         return None
-    text = f"{spread.mean:.1f}" + ("" if spread.std is None else f" ± {spread.std:.1f}")
+    form, rivals = (".4g", None) if spread.is_metric else (".1f", rivals)
+    text = f"{spread.mean:{form}}" + ("" if spread.std is None else f" ± {spread.std:{form}}")
     text += f" (n={spread.seeds})" if spread.seeds < seeds else ""
     return Number(text + mark, spread, rivals)
 
@@ -150,7 +151,8 @@ def to_csv(table: Table) -> str:
     for name, *entries in zip(table.flat_header, *table.rows, strict=True):
         values = [entry.value if isinstance(entry, Number) else entry for entry in entries]
         columns.append([name, *(v.mean if isinstance(v, Spread) else v for v in values)])
-        if str(name).endswith(("RA", "SA", "accuracy")) or str(name).startswith(("RA ", "SA ")):
+        named = str(name).endswith(("RA", "SA", "accuracy")) or str(name).startswith(("RA ", "SA "))
+        if named or any(isinstance(value, Spread) and value.is_metric for value in values):
             for part in ("std", "seeds"):
                 columns.append([f"{name} {part}", *(getattr(v, part, None) for v in values)])
     notes = [f"{table.title}.", *table.notes] if table.title else table.notes

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from fedrbn_ray.config.attack import REACH
 from fedrbn_ray.config.schema import ONLY_IF, OWN, Settings
 from fedrbn_ray.config.wording import scoring_text, value_text
 from fedrbn_ray.reporting.formats import Table
@@ -20,6 +21,7 @@ from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import listed
 
 _DEFAULTS = Settings().model_dump()
+_NORMS = {"linf": "L∞", "l2": "L2"}
 _OPTIMIZERS = {
     "sgd": "SGD",
     "nesterov": "SGD with Nesterov momentum",
@@ -191,9 +193,11 @@ def _training(configs: Sequence[Configuration], value: _Values) -> Iterator[str]
     if not any(config.at_users for config in configs):
         return
     loss, steps = value("at_loss", _AT_LOSSES), value("attack_steps")
-    size = value("attack_step_size", {"auto": f"1.25ε/{steps if steps.isdigit() else 'steps'}"})
+    reach = _either(REACH[config.settings["norm"]] for config in configs)
+    size = value("attack_step_size", {"auto": f"{reach}ε/{steps if steps.isdigit() else 'steps'}"})
     yield (
-        f"Unless their method has its own way, AT users attack by {steps}-step L∞ "
+        f"Unless their method has its own way, AT users attack by {steps}-step "
+        f"{value('norm', _NORMS)} "
         f"PGD at ε={value('epsilon')}, with steps of {size} and "
         f"{value('attack_start', {'random': 'a', 'none': 'no'})} random start"
         + (f", and minimise {loss}." if loss else ".")

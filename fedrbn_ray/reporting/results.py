@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from math import nan
+from math import isfinite, nan
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fedrbn_ray.config.attack import Attack, scoring_attack
-from fedrbn_ray.config.schema import OWN, TASK
+from fedrbn_ray.config.schema import OWN, TASK, metrics
 from fedrbn_ray.config.values import counts
 from fedrbn_ray.reporting.corruptions import named_rows
 from fedrbn_ray.runs.files import Row
@@ -37,13 +37,16 @@ class Spread(NamedTuple):
     mean: float
     std: float | None  # The sample standard deviation, which one seed does not have.
     seeds: int
+    is_metric: bool = False  # The user's own, of any scale, where lower may be better.
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread | None":
-        if not values or any(map(pd.isna, values)):
+    def of(cls, values: Sequence[float], is_metric: bool = False) -> "Spread | None":
+        if not values or any(pd.isna(value) or not isfinite(value) for value in values):
             return None
         values = [*map(float, values)]  # `stdev` fails on NumPy's integers.
-        return cls(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
+        return cls(
+            fmean(values), stdev(values) if len(values) > 1 else None, len(values), is_metric
+        )
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class SeedResult:
 
     @cached_property
     def by_domain_and_role(self) -> dict[Any, Any]:
-        return self.users.groupby(["domain", "role"])[[*MEASURES]].mean().to_dict("index")
+        return self.users.groupby(["domain", "role"]).mean(numeric_only=True).to_dict("index")
 
     @property
     def jobs(self) -> list[Job]:
@@ -126,7 +129,14 @@ class Configuration:
     def spread(self, column: str) -> Spread | None:
         """Over the seeds that have the column, which an earlier release's may lack."""
         values = (outcome.result.get(column, nan) for outcome in self.finished)
-        return Spread.of([value for value in values if pd.notna(value)])
+        return Spread.of([value for value in values if pd.notna(value)], self.has_metric(column))
+
+    @property
+    def metrics(self) -> list[str]:
+        return [*metrics(self.settings["metric"])]
+
+    def has_metric(self, column: str) -> bool:
+        return column in self.metrics or column.removeprefix("unseen_") in self.metrics
 
     @property
     def only_guesses(self) -> bool:
@@ -210,7 +220,8 @@ def over_unseen_domains(configs: Iterable[Configuration]) -> list[list[Configura
 def measures(configs: Sequence[Configuration]) -> dict[str, str]:
     """Returns those that any of them has. Runs from before 0.8 lack worst RA."""
     known = any(config.spread("worst_ra") for config in configs)
-    return {name: text for name, text in MEASURES.items() if known or name != "worst_ra"}
+    ours = {name: text for name, text in MEASURES.items() if known or name != "worst_ra"}
+    return ours | {name: name for config in configs for name in config.metrics}
 
 
 def varied(configs: Sequence[Configuration]) -> list[str]:

@@ -21,7 +21,7 @@ _Right = Mapping[int, NDArray[Any]]  # By user.
 _FLAGS = {"ra": "attacked", "worst_ra": "worst", "sa": "clean"}
 
 
-def samples(seed: SeedResult, own: Attack) -> dict[str, Sample]:
+def samples(seed: SeedResult, own: Attack, metrics: Sequence[str] = ()) -> dict[str, Sample]:
     """By measure: RA, worst RA, SA, and each attack of `evaluate` other than the run's `own`."""
     users, stored = seed.users, seed.run.outcomes(seed.trial, seed.test_bn)
     domains = dict(zip(users["user"], users["domain"], strict=True))
@@ -32,6 +32,7 @@ def samples(seed: SeedResult, own: Attack) -> dict[str, Sample]:
         if ids.empty:
             continue
         measures = dict(_evaluated(seed, own))
+        means = {name: seed.result[who.replace(" ", "_") + name] for name in metrics}
         if stored:
             own_test = {text: _flags(stored.by_user, name, ids) for name, text in known.items()}
             for name, right in (own_test | measures).items():
@@ -45,6 +46,7 @@ def samples(seed: SeedResult, own: Attack) -> dict[str, Sample]:
                 n: 100 * fmean(right[k].mean() for k in ids) for n, right in measures.items()
             }
             found |= {who + name: Sample(score) for name, score in scores.items()}
+        found |= {who + name: Sample(mean) for name, mean in means.items() if isfinite(mean)}
     return found
 
 

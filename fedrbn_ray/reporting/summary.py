@@ -1,6 +1,6 @@
 """Tables with a row for every configuration: its scores, or its cost."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import nan
 from typing import Any
 
@@ -143,17 +143,18 @@ def evaluation_table(study: Sequence[Configuration]) -> Table | None:
     return Table(title, header, rows, notes=notes + caveats(study), labels=len(shown) + 1)
 
 
-def trial_table(trials: Sequence[Trial]) -> Table:
-    """What a dry run would train."""
+def trial_table(trials: Sequence[Trial], done: Mapping[str, int]) -> Table:
+    """What a dry run would train, after the rounds that are `done`."""
+    left = {trial.name: trial.settings.rounds - done.get(trial.name, 0) for trial in trials}
+    work = sum(trial.macs * left[trial.name] for trial in trials)
     header = ["trial", "users", "AT users", "rounds", "padded images", "MACs", "paper MACs"]
     rows = []
     for trial in trials:
-        counts = trial.users, trial.at_users, trial.settings.rounds, trial.padded_images
+        counts = trial.users, trial.at_users, left[trial.name], trial.padded_images
         macs = map(macs_text, (trial.macs, trial.paper_macs))
         rows.append([trial.name, *(f"{count:,}" for count in counts), *macs])
     notes = [
         "Images and MACs are per round; padded images count every batch as full.",
-        f"Training takes at most {macs_text(sum(trial.work for trial in trials))} MACs in all. "
-        "Evaluation comes on top.",
+        f"Training takes at most {macs_text(work)} MACs in all. Evaluation comes on top.",
     ]
     return Table("", header, rows, notes=notes)

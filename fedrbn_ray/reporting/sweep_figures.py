@@ -44,7 +44,7 @@ def _against(
     if all(len(points) == 1 for points in curves):
         return
     series, cut = charts.legible(curves + [s for s in series if s[0].settings[axis] is None])
-    figure, axes = charts.panels(SCORES, _AXES[axis].removeprefix("the "))
+    figure, axes = charts.panels(charts.scores(configs), _AXES[axis].removeprefix("the "))
     for column, panel in axes.items():
         for points, look in zip(series, charts.looks(study, series), strict=True):
             style = {"color": look.colour, "label": names[points[0]]}
@@ -85,7 +85,7 @@ def at_domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
         names = variant_names(configs)
         series, cut = charts.legible(grouped(configs, names.get))
         for page in charts.domain_pages(domains, len(series)):
-            figure, axes = charts.domain_panels(page, len(series))
+            figure, axes = charts.domain_panels(page, len(series), charts.scores(configs))
             for place, (colour, marker, _) in enumerate(charts.looks(study, series)):
                 points = [config for config in series[place] if at_domains(config)[0] in page]
                 y = [

@@ -40,7 +40,11 @@ def _one_for_each_trial(configs: Sequence[Configuration]) -> dict[Configuration,
 def _by_round(config: Configuration, column: str) -> pd.DataFrame:
     """A column for each seed, in the rounds that all of them have, lest the mean jump."""
     rounds = [outcome.rounds for outcome in config.finished or config.by_seed.values()]
-    started = {seed: r.set_index("round")[column] for seed, r in enumerate(rounds) if len(r)}
+    started = {
+        seed: r.set_index("round")[column]
+        for seed, r in enumerate(rounds)
+        if len(r) and column in r
+    }
     return pd.DataFrame(started).dropna()
 
 
@@ -50,8 +54,9 @@ def learning_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
         names = _one_for_each_trial(configs)
         series, cut = charts.legible([[config] for config in names])
         looks = charts.looks(study, series)
-        curves = {column: [_by_round(config, column) for (config,) in series] for column in _CURVES}
-        shown = {column: _CURVES[column] for column in curves if any(map(len, curves[column]))}
+        labels = _CURVES | {f"val_{n}": f"validation {n}" for c in configs for n in c.metrics}
+        curves = {column: [_by_round(config, column) for (config,) in series] for column in labels}
+        shown = {column: labels[column] for column in curves if any(map(len, curves[column]))}
         figure, axes = charts.panels(shown, "round")
         for column, panel in axes.items():
             for (config,), frame, look in zip(series, curves[column], looks, strict=True):
@@ -88,7 +93,7 @@ def domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
 def _by_domain(
     domains: Sequence[str], looks: dict[Configuration, charts.Look], names: dict[Configuration, str]
 ) -> Figure:
-    figure, axes = charts.domain_panels(domains, len(looks))
+    figure, axes = charts.domain_panels(domains, len(looks), charts.scores([*looks]))
     roles = [role for role in _ROLES if role != "unseen" or any(c.unseen_users for c in looks)]
 
     def of(role: str) -> dict[str, Any]:

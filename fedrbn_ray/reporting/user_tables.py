@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
+from math import nan
 from statistics import fmean
 
 import pandas as pd
@@ -42,8 +43,14 @@ def user_table(study: Sequence[Configuration]) -> Table | None:
     for config, labels in zip(configs, all_labels, strict=True):
         row: list[Entry] = [*labels]
         for column in shown:
-            users = [seed.trained_users for seed in config.finished]
-            spreads = [Spread.of([part(u, column) for u in users]) for part in _PARTS.values()]
+            users = [seed.trained_users for seed in config.finished if column in seed.users]
+            own = config.has_metric(column)  # Its worst may be its lowest or its highest.
+            spreads = [
+                None
+                if own and "worst" in name
+                else Spread.of([part(u, column) for u in users], own)
+                for name, part in _PARTS.items()
+            ]
             spreads += [config.spread(f"unseen_{column}") for _ in unseen]
             row += [config_score(config, spread, seeds) for spread in spreads]
         rows.append(row)
@@ -100,17 +107,21 @@ def _unseen_mean(side: Sequence[Configuration], left_out: bool, column: str) -> 
 
     def mean(config: Configuration, users: pd.DataFrame) -> float:
         there = users["domain"].isin(unseen_domains(config)) == left_out
-        return float(users[column][there & (users["role"] == "unseen")].mean())
+        return float(
+            users[there & (users["role"] == "unseen")].reindex(columns=[column])[column].mean()
+        )
 
     scores = [{n: mean(c, s.users) for n, s in c.by_seed.items() if s.result} for c in side]
     common = (seed for seed in scores[0] if all(seed in each for each in scores))
-    return Spread.of([fmean(each[seed] for each in scores) for seed in common])
+    return Spread.of(
+        [fmean(each[seed] for each in scores) for seed in common], side[0].has_metric(column)
+    )
 
 
 def role_spread(config: Configuration, domain: str, role: str, column: str) -> Spread | None:
     """The mean over a domain's users of that kind, spread over seeds."""
     means = (seed.by_domain_and_role.get((domain, role)) for seed in config.finished)
-    return Spread.of([each[column] if each else float("nan") for each in means])
+    return Spread.of([(each or {}).get(column, nan) for each in means], config.has_metric(column))
 
 
 def domain_table(study: Sequence[Configuration]) -> Table | None:

@@ -44,6 +44,7 @@ def _pack(prefix: str, state: State) -> Arrays:
     for name in sorted({name for own in state.losses.values() for name in own}):
         losses = [state.losses.get(user, {}).get(name, np.nan) for user in range(len(users))]
         tensors[f"losses/{name}"] = np.array(losses)
+    tensors |= _pack("average", state.average) if state.average else {}
     tensors["trained"] = np.array([user in state.trained for user in range(len(users))])
     return {f"{prefix}/{name}": np.asarray(array, order="C") for name, array in tensors.items()}
 
@@ -66,7 +67,8 @@ def _unpack(prefix: str, round_: int, tensors: Arrays) -> State:
     have_trained = frozenset(np.flatnonzero(trained).tolist())
     work = Counter({name: int(count) for name, count in under("work").items()})
     server = under("server"), tensors.get(f"{prefix}/alpha"), work, under("moments")
-    return State(round_, under("shared"), local, kept, have_trained, losses, *server)
+    average = _unpack(f"{prefix}/average", round_, tensors) if under("average") else None
+    return State(round_, under("shared"), local, kept, have_trained, losses, *server, average)
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, about: dict[str, Any]) -> None:

@@ -41,8 +41,11 @@ def csv_rows(content: bytes) -> list[Row]:
 
 
 class RunFiles:
-    def __init__(self, path: Path, remote: Store | None, short: ShortPaths) -> None:
+    def __init__(
+        self, path: Path, remote: Store | None, short: ShortPaths, metrics: set[str]
+    ) -> None:
         self._short = short
+        self._metrics = {kind + name for name in metrics for kind in ("", "val_", "unseen_")}
         self.path, self._local, self._remote = path, Folder(path), remote
         self._columns = {name: list(each) for name, each in COLUMNS.items()}  # Methods add some.
         self.store = remote or self._local
@@ -71,7 +74,10 @@ class RunFiles:
 
     def read_rows(self, name: str, trials: Container[str]) -> list[Row]:
         rows = self._rows(name)
-        known = all(_METHODS_OWN.fullmatch(str(key)) for key in self._new_columns(name, rows))
+        known = all(
+            _METHODS_OWN.fullmatch(str(key))
+            for key in {*self._new_columns(name, rows)} - self._metrics
+        )
         for row in rows:
             whole = known and None not in row.values() and row.get("round", "1").isdigit()
             if not (whole and row.get("trial", "") in trials):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -58,7 +59,8 @@ class Job:
         while len(attack) > 5 and attack[-1] in (None, "random"):  # Older keys lack later fields.
             attack.pop()
         what = json.dumps([self.target, attack, self.samples, self.check])
-        return f"{self.attack.name}-{hashlib.sha256(what.encode()).hexdigest()[:16]}"
+        name = re.sub(r"[^\w-]", "+", self.attack.name, flags=re.ASCII)
+        return f"{name}-{hashlib.sha256(what.encode()).hexdigest()[:16]}"
 
     @property
     def finished(self) -> bool:

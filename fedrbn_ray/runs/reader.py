@@ -11,7 +11,10 @@ import pandas as pd
 from fedrbn_ray.config.layers import Layer, validate
 from fedrbn_ray.config.schema import BUILTIN, Settings
 from fedrbn_ray.datasets.dataset import Dataset
+from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.datasets.loading import list_data, load_images
+from fedrbn_ray.datasets.partition import load_partition
+from fedrbn_ray.datasets.users import Rows, divide
 from fedrbn_ray.runs.files import Row, csv_bytes, csv_rows, whole_lines
 from fedrbn_ray.runs.layout import (
     ALPHA,
@@ -161,6 +164,16 @@ class StoredRun:
             raise InputError(f"no trial of {self.store} has finished, so there is no tested model")
         return names
 
+    def one_trial(self, named: str | None, user: int) -> str:
+        trial, *others = self.finished(named)
+        if others:
+            raise InputError(
+                f"name one trial with --trial, or trial= in Python: {listed([trial, *others])}"
+            )
+        if user not in range(users := self.user_count(trial)):
+            raise InputError(f"--user is {user}, but the users are 0 to {users - 1}")
+        return trial
+
     @property
     def directory(self) -> Path:
         """What the run's relative paths start from: where it was started, if that is here."""
@@ -168,6 +181,23 @@ class StoredRun:
         return started if started.is_dir() else Path.cwd()
 
     def dataset(self, settings: Settings, moved_to: str | None) -> Dataset:
+        return self._data(settings, moved_to)[1]
+
+    def rows_of(
+        self, trial: str, user: int, split: str, moved_to: str | None
+    ) -> tuple[Dataset, Rows]:
+        if split not in (splits := ("train", "val", "test")):
+            raise InputError(unknown("split", split, splits))
+        listing, dataset = self._data(settings := self.settings(trial), moved_to)
+        partition = None
+        if settings.partition != "none" and split != "test":
+            partition = load_partition(str(self.directory / expanded(settings.partition)), listing)
+            if partition.digest != self.trials[trial]["partition_digest"]:
+                raise InputError(f"the partition {settings.partition} has changed since the run")
+        seen, unseen = divide(dataset.domains, settings, dataset.labels, partition)
+        return dataset, getattr([*seen, *unseen][user], split)
+
+    def _data(self, settings: Settings, moved_to: str | None) -> tuple[Listing, Dataset]:
         data = moved_to or settings.data
         if not moved_to and data != BUILTIN:
             places = [folder / expanded(data) for folder in (self.directory, Path.cwd())]
@@ -181,4 +211,4 @@ class StoredRun:
         if dataset.fingerprint() != about["fingerprint"]:
             cause = "its images, labels or domains differ"
             raise InputError(f"{data} is not the data that the run had: {cause}")
-        return dataset
+        return listing, dataset

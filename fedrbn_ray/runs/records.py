@@ -9,7 +9,6 @@ from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.reports import FinalReport, RoundReport
 from fedrbn_ray.models.footprint import Footprint
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.utils.plugins import is_reference
 
 
 class Point(NamedTuple):
@@ -51,9 +50,7 @@ class Trial:
 
     @property
     def code(self) -> tuple[str, ...]:
-        """The method and the model, if either is the user's own."""
-        names = self.settings.method, self.settings.model
-        return names if any(map(is_reference, names)) else ()
+        return self.settings.code
 
     @property
     def work(self) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fedrbn_ray.config.schema import metrics
 from fedrbn_ray.federated.reports import Alpha, FinalReport, RoundReport, score_columns
 from fedrbn_ray.runs import layout
 from fedrbn_ray.runs.background import saving_now_and_then
@@ -80,9 +81,9 @@ class RunWriter(Observer):
         self._lock, self._saving = threading.Lock(), threading.Lock()
         self._unsaved: set[str] = set()
         self.path = path.absolute()
-        self.files = RunFiles(
-            self.path, remote, ShortPaths(v for t in trials for _, v in t.settings)
-        )
+        short = ShortPaths(value for trial in trials for _, value in trial.settings)
+        columns = {name for trial in trials for name in metrics(trial.settings.metric)}
+        self.files = RunFiles(self.path, remote, short, columns)
         self._results: dict[str, list[Row]] = {}
         self.reached: dict[str, int] = {}  # The last round that each trial has in rounds.csv.
         self._packages, self._code = about.get("packages"), about.get("code", {})
@@ -226,7 +227,9 @@ class RunWriter(Observer):
         for row in tables[ROUNDS]:
             settings, round_ = self._trials[row["trial"]]["settings"], int(row["round"])
             if round_ < settings["rounds"] and round_ % (settings["eval_every"] or 1):
-                row |= {"val_ra": "", "val_sa": ""}  # It was the last round, and is no more.
+                row |= {
+                    n: "" for n in row if n.startswith("val_")
+                }  # It was the last round, and is no more.
             self._note_validation(row)
 
         keys = ("created", "arguments", "directory", "packages", "code", "hardware")
@@ -290,7 +293,10 @@ class RunWriter(Observer):
             notes.append("TF32 needs CUDA, so training was in float32")
         for bn, tested in report.tests.items():
             key = _key(trial) | {"test_bn": bn}
-            self.files.append_rows(USERS, [key | user._asdict() for user in tested.users])
+            own = {user: dict(each.metrics) for user, each in enumerate(tested.outcomes)}
+            self.files.append_rows(
+                USERS, [key | user._asdict() | own.get(user.user, {}) for user in tested.users]
+            )
         folder = self._trials[trial.name]["folder"]
         if all(tested.outcomes for tested in report.tests.values()):
             self.files.write(f"{folder}/{OUTCOMES}", outcomes_file(report.tests, self._examples))

@@ -6,13 +6,15 @@ from pathlib import PurePosixPath
 from typing import Any
 
 _START = r"(?<![^\s'\"(=,])"  # Of a word, so neither 8/255 nor s3://bucket/run.
+_REFERENCES = re.compile(r",(?=[^,]*:)")  # Between two `file.py:name`.
 
 
 class ShortPaths:
     """Writes each absolute path among `values` as its shortest end that no other has."""
 
     def __init__(self, values: Iterable[object]) -> None:
-        parts = {v: PurePosixPath(v).parts for v in values if isinstance(v, str)}
+        texts = (text for v in values if isinstance(v, str) for text in _REFERENCES.split(v))
+        parts = {text: PurePosixPath(text).parts for text in texts}
         self._ends: dict[str, str] = {}
         for path in sorted((v for v in parts if v.startswith("/")), key=len, reverse=True):
             own, others = parts[path], set(parts.values()) - {parts[path]}

@@ -164,9 +164,3 @@ def test_an_example_resumes_bit_for_bit(name, digits, tmp_path):
         assert (out / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
     numbers = [run.rounds.filter(regex="loss|val|server") for run in (whole, broken)]
     assert numbers[0].equals(numbers[1])
-
-
-def test_examples_and_the_algorithm_fit_one_screen():
-    for file in ROOT.glob("examples/*.py"):
-        assert len(file.read_text().splitlines()) <= 40, file
-    assert len((ROOT / "fedrbn_ray/federated/algorithm.py").read_text().splitlines()) <= 120

@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from fedrbn_ray import api
-from fedrbn_ray.attacks.l2_pgd import L2PGD
 from fedrbn_ray.attacks.objectives import CrossEntropy, Divergence, input_gradient
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.config.attack import Attack
@@ -40,13 +39,11 @@ def scored(f, x, y, attack=SHORT, source=None):
 
     scorer, start = Scorer(f, source or f, batches, 0, True), torch.Generator().manual_seed(0)
     outcome = scorer.outcome(np.arange(len(y)), attack, [start], False)
-    return scorer.with_worst_case(outcome, attack.epsilon)
+    return scorer.with_worst_case(outcome, attack)
 
 
 @pytest.mark.parametrize("scale", [10, 30, 1000])
-@pytest.mark.parametrize(
-    "attack", [PGD(EPSILON, 7, None), L2PGD(0.12, 20, torch.Generator(), 0.02)]
-)
+@pytest.mark.parametrize("attack", [PGD(EPSILON, 7, None), PGD(0.12, 20, None, 0.02, "l2")])
 def test_confidence_does_not_weaken_an_attack(attack, scale):
     f, x, y, _ = linear()
 

@@ -3,6 +3,7 @@
 import copy
 import shutil
 import sys
+from functools import partial
 
 import foolbox
 import numpy as np
@@ -16,7 +17,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from fedrbn_ray.attacks.autoattack import AutoAttack
-from fedrbn_ray.attacks.l2_pgd import L2PGD
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.attacks.registry import make_attack
 from fedrbn_ray.attacks.square import Square
@@ -212,7 +212,10 @@ def exported(template):
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "epsilon"),
-    [(PGD, foolbox.attacks.LinfPGD, EPSILON), (L2PGD, foolbox.attacks.L2PGD, 0.7)],
+    [
+        (PGD, foolbox.attacks.LinfPGD, EPSILON),
+        (partial(PGD, norm="l2"), foolbox.attacks.L2PGD, 0.7),
+    ],
 )
 def test_without_a_random_start_pgd_makes_foolboxs_images(exported, ours, theirs, epsilon):
     model, x, y = exported
@@ -280,7 +283,7 @@ def test_attacks_stay_in_the_ball_and_take_few_classes(classes):
         assert (attacked - x).abs().max() <= 0.2 + 1e-6 and attacked.equal(attacked.clamp(0, 1))
         assert not (f(attacked).argmax(1) == y).any()
     assert not warnings
-    shifts = (L2PGD(0.5, 1, torch.Generator(), 0.1)(f, x, y) - x).flatten(1).norm(dim=1)
+    shifts = (PGD(0.5, 1, torch.Generator(), 0.1, "l2")(f, x, y) - x).flatten(1).norm(dim=1)
     assert 0.4 < shifts.min() <= shifts.max() <= 0.5 + 1e-6
 
 

@@ -7,6 +7,8 @@ from folders import without_figures
 from pandas.testing import assert_frame_equal
 
 from fedrbn_ray import api
+from fedrbn_ray.experiments.run import new_folder
+from fedrbn_ray.train import _run
 
 TINY = {"backend": "local", "users_per_domain": 3, "image_size": 8, "attack_steps": 1}
 TINY |= {"rounds": 3, "warmup_rounds": 1, "eval_every": 1, "max_train": 24, "batch_size": 8}
@@ -83,3 +85,28 @@ def test_an_edited_method_is_rerun_and_the_baseline_stays(sweep, tmp_path):
     assert_frame_equal(api.load_results(tmp_path / "grown/before-resume-1"), first.results)
     assert again.evaluations["trial"].tolist() == ["fatbn_seed=0"] and len(old) == 2
     assert_frame_equal(*(api.evaluate(run, "fgsm", **attack) for run in (again, whole)))
+
+
+def test_a_dry_run_lists_what_the_stored_run_lacks(digits, tmp_path, capsys):
+    def train(*flags):
+        _run(
+            [
+                *("--users-per-domain", "4", "--rounds", "3"),
+                "--data",
+                str(digits),
+                "--out",
+                str(tmp_path / "run"),
+                "--backend",
+                "local",
+                *flags,
+            ]
+        )
+        return " ".join(capsys.readouterr().out.split())
+
+    train()
+    assert train("--resume", "--dry-run") == "Resuming: 1 of 1 trials are done"
+    assert "fedrbn_seed=0 8 2 7 " in train("--resume", "--dry-run", "--rounds", "10")
+
+
+def test_runs_that_start_together_get_folders_of_their_own():
+    assert len({new_folder("train") for _ in range(20)}) == 20
