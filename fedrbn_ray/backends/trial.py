@@ -11,7 +11,7 @@ from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import divide
 from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.messages import Clients
-from fedrbn_ray.federated.reports import FinalReport, RoundReport
+from fedrbn_ray.federated.reports import BROKEN, FinalReport, RoundReport
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Training
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
@@ -123,6 +123,9 @@ class TrialRunner:
             with self._store.writing(f"{self._folder}/{name}.safetensors") as path:
                 write_weights(path, state, self._trial.settings)
         final = self._training.test(self._trial.test_bns, chosen)
+        if broken := sum(report.logged.get(BROKEN, 0) for report in self._checkpoints.reports):
+            note = f"{broken:.0f} update(s) were huge or not finite, and left to the aggregator"
+            final = replace(final, notes=[*final.notes, note])
         mixed = sorted(self._checkpoints.trained_with)
         # The manifest will name what tested it, which may have trained no round at all.
         ours = (each.startswith(self._release) and each.endswith(self._code) for each in mixed)

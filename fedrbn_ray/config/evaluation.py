@@ -15,7 +15,7 @@ from fedrbn_ray.config.schema import (
     Start,
     TestBN,
     ThreatModel,
-    check_in_pixels,
+    beyond_pixels,
     setting,
 )
 from fedrbn_ray.config.values import SEVERAL, CountOrAll, Real, Whole, one_of
@@ -139,8 +139,9 @@ class Evaluation(Choice):
             norm = "l2" if name == "pgd-l2" else self.norm or run.norm
             own = scoring_attack(run.model_dump()).epsilon
             for epsilon in self.epsilon or [own if norm == run.norm else USUAL_EPSILON[norm]]:
-                if norm == "linf":
-                    check_in_pixels({"epsilon": epsilon, "step_size": self.step_size})
+                for key, length in {"epsilon": epsilon, "step_size": self.step_size}.items():
+                    if norm == "linf" and (problem := beyond_pixels(length)):
+                        raise InputError(f"{key} {problem}")
                 attack = self._attack(kind := name.removesuffix("-l2"), epsilon, norm, run)
                 source_text = source if name == "transfer" else None
                 attacks.append(attack._replace(name=in_norm(kind, norm), source=source_text))

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from fedrbn_ray.config.catalogue import ATTACKS
 from fedrbn_ray.config.presets import PRESETS
-from fedrbn_ray.config.schema import Schema, setting
+from fedrbn_ray.config.schema import REFERENCE, Schema, setting
 from fedrbn_ray.config.values import SEVERAL, Real, Whole, one_of
 
 EXAMPLES = 6
@@ -55,11 +55,11 @@ class Launch(Reading):
     rerun: Annotated[tuple[str, ...], BeforeValidator(_runs)] | None = setting(
         "run",
         None,
-        "trials or methods, joined by commas, that --resume trains anew (default: none)",
+        "trials, methods or parts, joined by commas, that --resume trains anew (default: none)",
     )
-    evaluate: Annotated[tuple[Annotated[str, one_of("attack", ATTACKS)], ...], SEVERAL] | None = (
-        setting("run", None, "attacks, joined by commas, to run once training ends (default: none)")
-    )
+    evaluate: (
+        Annotated[tuple[Annotated[str, one_of("attack", ATTACKS, REFERENCE)], ...], SEVERAL] | None
+    ) = setting("run", None, "attacks, joined by commas, to run once training ends (default: none)")
     example_images: Whole | None = setting(
         "run",
         None,

@@ -8,13 +8,20 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from fedrbn_ray.config.attack import REACH
 from fedrbn_ray.config.catalogue import METHODS, MODELS, TIMM, WITH_OWN_LOSS
 from fedrbn_ray.config.domains import Domains, DomainsOrNone
 from fedrbn_ray.config.values import CountOrAll, Counts, Real, Whole, counts, one_of, word_or
-from fedrbn_ray.utils.errors import InputError
 
 BUILTIN = "builtin"
 # What a method's own settings start with, so that no later setting of ours can take their names.
@@ -30,11 +37,11 @@ def setting(group: str, default: Any, description: str, **constraints: Any) -> A
     return Field(default, description=description, json_schema_extra=extra, **constraints)
 
 
-def check_in_pixels(values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        if isinstance(value, float) and value >= 1:
-            problem = f"{name} must be below 1, as pixels are in [0, 1]"
-            raise InputError(f"{problem}; did you mean {value:g}/255?")
+def beyond_pixels(length: object) -> str | None:
+    """Returns what is wrong with this radius or step in L∞, if anything."""
+    if isinstance(length, float) and length >= 1:
+        return f"must be below 1, as pixels are in [0, 1]; did you mean {length:g}/255?"
+    return None
 
 
 def metrics(setting: str) -> dict[str, str]:
@@ -264,6 +271,7 @@ class Settings(Schema):
     )
     seed: Whole = setting("training", 0, "seed of every random draw", ge=0)
 
+    norm: Norm = setting("attack", "linf", "the norm of every attack: linf or l2")
     epsilon: Real = setting(
         "attack", "8/255", "the radius, for pixels in [0, 1]; 0.5 under l2", ge=0
     )
@@ -295,7 +303,6 @@ class Settings(Schema):
         "attack", "pixel", "pixel, or released to compare with the paper's Digits numbers"
     )
 
-    # New settings come last, so that the released columns of results.csv keep their places.
     unseen_domains: DomainsOrNone = setting(
         "users",
         "none",
@@ -303,9 +310,6 @@ class Settings(Schema):
     )
     unseen_ratio: Share = setting(
         "users", 0, "share of each other domain's users who are unseen too", ge=0, lt=1
-    )
-    norm: Norm = setting(
-        "attack", "linf", "the norm of training, validation and the test: linf or l2"
     )
     aggregator: Annotated[str, one_of("aggregator", ["mean"], REFERENCE)] = setting(
         "training", "mean", "how the users' updates become one: mean, or file.py:name"
@@ -327,11 +331,16 @@ class Settings(Schema):
     def own(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
+    @field_validator(*IN_PIXELS)
+    @classmethod
+    def _radius_fits_the_norm(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.data.get("norm") == "linf" and (problem := beyond_pixels(value)):
+            raise ValueError(problem)
+        return value
+
     @model_validator(mode="after")
-    def _radii_fit_the_norm(self) -> Self:
-        if self.norm == "linf":
-            check_in_pixels({name: getattr(self, name) for name in IN_PIXELS})
-        elif self.threat_model == "released":
+    def _threat_model_fits_the_norm(self) -> Self:
+        if self.norm != "linf" and self.threat_model == "released":
             raise ValueError("the threat model released is defined for the norm linf alone")
         return self
 

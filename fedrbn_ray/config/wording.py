@@ -22,7 +22,7 @@ def value_text(name: str, value: Any) -> str:
     if (
         name in IN_PIXELS
         and isinstance(value, float)
-        and 0 < value < 1
+        and round(value, 4) != value
         and (levels := round(value * 255, 9)) % 1 == 0
     ):
         return f"{levels:g}/255"

@@ -54,20 +54,21 @@ def worst_case(job: Job, others: Sequence[Job]) -> dict[int, Flags]:
 
 def signs_of_masking(jobs: Sequence[Job]) -> Iterator[str]:
     """`jobs` are one model's."""
-    pgds = [job for job in jobs if job.attack.name == "pgd"]
+    pgds = [job for job in jobs if job.attack.kind == "pgd"]
     for job in pgds:
-        if job.attack.epsilon == HUGE_EPSILON and accuracy(job.attacked) > job.chance:
+        if job.attack[:2] == ("pgd", HUGE_EPSILON) and accuracy(job.attacked) > job.chance:
             yield (
                 f"gradients may be masked: RA stays at {accuracy(job.attacked):.1f} where PGD may "
                 f"change every pixel freely, and chance is {job.chance:.1f}"
             )
-    for blind in (job for job in jobs if job.attack.name in _BLACK_BOX):
-        rivals = [job for job in pgds if job.attack.epsilon == blind.attack.epsilon]
+    for blind in (job for job in jobs if job.attack.kind in _BLACK_BOX):
+        ball = blind.attack.norm, blind.attack.epsilon
+        rivals = [job for job in pgds if (job.attack.norm, job.attack.epsilon) == ball]
         scores = [(_common_ra(blind, job), _common_ra(job, blind)) for job in rivals]
         if scores and all(black < white - _MARGIN for black, white in scores):
             black, white = min(scores, key=lambda pair: pair[1] - pair[0])
             yield (
-                f"gradients may be masked: the black-box {_BLACK_BOX[blind.attack.name]} attack "
+                f"gradients may be masked: the black-box {_BLACK_BOX[blind.attack.kind]} attack "
                 f"leaves RA {black:.1f} at ε={value_text('epsilon', blind.attack.epsilon)}, and "
                 f"PGD {white:.1f}"
             )

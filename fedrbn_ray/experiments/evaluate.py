@@ -55,7 +55,9 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
     asked = validate(Evaluation, [Layer(given, source)], without=Launch.names("resources"))
     launch = validate(Launch, [Layer(given, source)], without=Evaluation.names())
     run = StoredRun(where)
-    run.finished(asked.trial)
+    norms = {run.settings(trial).norm for trial in run.finished(asked.trial)}
+    if asked.epsilon and len(norms) > 1 and not asked.norm:
+        raise InputError("the trials differ in their norm, so --epsilon needs --norm or --trial")
     for attack in ATTACK_PACKAGES.keys() & set(asked.attack):
         require(ATTACK_PACKAGES[attack], f"--attack {attack}", extra=attack)
     by_trial = sources(run, asked)
@@ -96,10 +98,11 @@ def _jobs(run: StoredRun, trial: str, asked: Evaluation, source: Source) -> list
     threat_model = asked.threat_model or settings.threat_model
     if (Handling.stored(entry).normalization or NORMALIZATIONS[settings.normalize]).name == "none":
         threat_model = "pixel"  # The two are the same on unscaled images.
-    if threat_model == "released" and not set(asked.attack) <= {"fgsm", "pgd", "cw"}:
+    follows = set(asked.attack) <= {"fgsm", "pgd", "cw"} and asked.norm != "l2"
+    if threat_model == "released" and not follows:
         raise InputError(
             f"{trial} would be attacked under the threat model 'released', which only fgsm, "
-            "pgd and cw can follow; pass --threat-model pixel"
+            "pgd and cw in linf can follow; pass --threat-model pixel"
         )
     code, test_bn = code_digest(run, trial, asked), tested_bn(run, trial, asked.test_bn)
     target = Target(trial, settings.rounds, test_bn, threat_model, code)

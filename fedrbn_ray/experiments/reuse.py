@@ -19,7 +19,10 @@ from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError, StorageError
+from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.source import SOURCE, source_digest
+
+_PARTS = ("method", "model", "aggregator", "metric")
 
 
 class Match(NamedTuple):
@@ -50,7 +53,7 @@ class Conditions:
         if trial["packages"].get(SOURCE) != source_digest():
             return "a change to fedrbn-ray's source"
         # Its digest misses the files that it reads, and the values inside its objects.
-        if trial.get("code"):
+        if any(is_reference(trial["settings"][name]) for name in _PARTS):
             return "code of your own"
         for name in (name for name, digest in FILE_DIGESTS.items() if trial.get(digest)):
             return flag(name)

@@ -102,10 +102,10 @@ class Sweep:
                 divide(dataset.domains, trial.settings, dataset.labels, trial.partition)
 
     def to_rerun(self) -> set[str]:
-        """The trials that `--rerun` names, by themselves or by their method."""
+        """The trials that `--rerun` names, by themselves, their method or their own code."""
         choices: dict[str, set[str]] = {}
         for trial in self.trials:
-            for name in (trial.name, trial.settings.method):
+            for name in (trial.name, trial.settings.method, *trial.code):
                 choices.setdefault(name, set()).add(trial.name)
         asked = self._request.launch.rerun or ()
         if asked and self._search.record():

@@ -145,7 +145,10 @@ class Client:
             outcome = scorer.outcome(rows, attack, starts, spec.normalizes_first)
             if task.split == "test":
                 outcome = scorer.with_worst_case(outcome, attack)
-            outcome = outcome._replace(metrics=self._metrics(broadcast, task, rows, key))
+            own = self._metrics(broadcast, task, rows, key)
+            lacking = (name for name, value in own.items() if math.isnan(value))
+            notes = {f"the mean of {name} leaves out users without a value" for name in lacking}
+            outcome = outcome._replace(metrics=own, notes=outcome.notes | notes)
             outcomes[task.user.id] = outcome if task.example else outcome._replace(example=None)
         return outcomes
 
@@ -196,7 +199,7 @@ class Client:
                 values[name] = float(value.detach() if isinstance(value, Tensor) else value)
             except (TypeError, ValueError, RuntimeError):
                 raise InputError(f"the metric {name} must return one number") from None
-        return values
+        return {name: value if math.isfinite(value) else math.nan for name, value in values.items()}
 
     def _module(self, sent: Broadcast, task: EvalTask | AttackTask, key: _Key) -> nn.Module:
         module = plain_module(sent.spec, sent.shared | sent.frozen | task.local, task.bn)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SERVER = "server."  # What the columns of `ServerRound.log` start with.
+BROKEN = "broken_updates"  # Logged there: how many of a round's were huge or not finite.
 
 
 class Score(NamedTuple):

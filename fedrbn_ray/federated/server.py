@@ -14,6 +14,7 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.exact_sum import weighted_mean
 from fedrbn_ray.federated.messages import Broadcast, TrainTask, Update, UserUpdate
+from fedrbn_ray.federated.reports import BROKEN
 from fedrbn_ray.federated.server_optimizer import server_step, with_average
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.state import State
@@ -116,7 +117,8 @@ class Server:
         self, state: State, users: list[UserInfo], weights: list[float], updates: list[Update]
     ) -> Arrays:
         mean, results = _mean(state.shared, updates), _by_user(updates).values()
-        if not all(each.summed for each in results):
+        if broken := sum(not each.summed for each in results):
+            self.logged[BROKEN] = broken
             with np.errstate(all="ignore"):
                 mean = {
                     n: np.asarray(

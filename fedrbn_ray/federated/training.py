@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import isfinite, nan
 from statistics import fmean
 from typing import NamedTuple
 
@@ -28,8 +29,12 @@ def _mean(scores: list[Score]) -> Score:
 
 
 def _mean_metrics(outcomes: Sequence[Outcome], prefix: str = "") -> dict[str, float]:
+    """Over the users who have a value, which one with a single class may not."""
     names = outcomes[0].metrics if outcomes else {}
-    return {prefix + name: fmean(each.metrics[name] for each in outcomes) for name in names}
+    values = {
+        name: [*filter(isfinite, (each.metrics[name] for each in outcomes))] for name in names
+    }
+    return {prefix + name: fmean(each) if each else nan for name, each in values.items()}
 
 
 class Checkpoint(NamedTuple):

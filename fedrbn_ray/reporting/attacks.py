@@ -37,7 +37,7 @@ def print_attacks(console: Console, rows: Sequence[Row], checks: Sequence[Row]) 
         ]
         header = ["any" if r == HUGE_EPSILON else value_text("epsilon", r) for r in radii]
         console.print()
-        print_table(console, Table("RA against ε, under PGD-20", ["trial", *header], body))
+        print_table(console, Table("RA against ε, under L∞ PGD-20", ["trial", *header], body))
     warnings = (f"{row['trial']}: {w}" for row in rows for w in row["warnings"].split("; ") if w)
     for warning in dict.fromkeys(warnings):
         console.print(printable(f"Warning: {warning}"))

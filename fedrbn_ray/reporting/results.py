@@ -1,7 +1,7 @@
 """The results of several runs, gathered so that nothing but seeds is ever averaged."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from math import isfinite, nan
@@ -235,7 +235,8 @@ def gather(folders: Sequence[str | Path], same_code: bool = False) -> Results:
     runs = [StoredRun(folder) for folder in distinct.values()]
     configs: dict[Hashable, Configuration] = {}
     repeats: list[tuple[SeedResult, SeedResult]] = []
-    versions = {} if same_code else _versions(runs)
+    same = {old: new for run in runs for old, new in run.manifest.get("same_code", {}).items()}
+    versions = {} if same_code else _versions(runs, same)
     for run, data in zip(runs, _data_names(runs), strict=True):
         about = run.manifest["data"]
         pool = min(domain["pool"] for domain in about["domains"].values())
@@ -262,13 +263,19 @@ def gather(folders: Sequence[str | Path], same_code: bool = False) -> Results:
     for config in in_order:  # Methods have settings of their own.
         config.settings = names | short.within(config.settings)
     remarks = _remarks(runs, in_order) + _repeats(repeats) + _mixed(in_order)
+    if _versions(runs, {}) != versions:
+        remarks.append(
+            "Several versions of a file of yours count as one, by --same-code or because an "
+            "earlier release's digest cannot be compared."
+        )
     return Results(runs, in_order, [*map(short, remarks + _without_effect(in_order))])
 
 
-def _versions(runs: Sequence[StoredRun]) -> dict[tuple[StoredRun, str], dict[str, str]]:
+def _versions(
+    runs: Sequence[StoredRun], same: Mapping[str, str]
+) -> dict[tuple[StoredRun, str], dict[str, str]]:
     """Returns a setting `version` for each trial with a file of the user's own, such as its code
     or its initial weights, of which other trials had another version."""
-    same = {old: new for run in runs for old, new in run.manifest.get("same_code", {}).items()}
     files = {}
     for run, (name, trial) in ((each, item) for each in runs for item in each.trials.items()):
         files[run, name] = {part: same.get(old, old) for part, old in trial.get("code", {}).items()}
@@ -280,7 +287,7 @@ def _versions(runs: Sequence[StoredRun]) -> dict[tuple[StoredRun, str], dict[str
     digests = {
         k: [d[:6] for part, d in own.items() if counts[part] > 1] for k, own in files.items()
     }
-    return {k: {"version": "+".join(each)} for k, each in digests.items() if each}
+    return {k: {"version": "+".join(dict.fromkeys(each))} for k, each in digests.items() if each}
 
 
 def _data_names(runs: Sequence[StoredRun]) -> list[str]:

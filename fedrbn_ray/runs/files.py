@@ -25,7 +25,9 @@ def csv_bytes(columns: Iterable[str], rows: Iterable[Row], header: bool = True) 
     writer = csv.DictWriter(text, list(columns), lineterminator="\n")
     if header:
         writer.writeheader()
-    writer.writerows({key: to_cell(value) for key, value in row.items()} for row in rows)
+    writer.writerows(
+        {key: to_cell(v) for key, v in row.items() if v == v} for row in rows
+    )  # No NaN.
     return text.getvalue().encode()
 
 

@@ -23,7 +23,7 @@ OURS += [*WEIGHTS, OUTCOMES, EVALUATIONS, EVALUATION_FILES]
 FILE_DIGESTS = {"init_from": "init_digest", "partition": "partition_digest"}
 
 KEY = ["trial", "method", "lambda", "seed"]
-# Released columns keep their places, and a new setting follows them by itself.
+# Format 1 began with these. Any other setting follows them by itself.
 _RESULTS = """ra sa val_ra val_sa macs paper_macs users at_users tested_round temperature weights
     test_bn warmup_rounds clip_norm prox_mu fedrob_penalty users_per_domain users_per_round
     share_sizes size_concentration at_ratio at_domains data image_size normalize augment pool_images

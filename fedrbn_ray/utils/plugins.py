@@ -7,11 +7,9 @@ on every node of a cluster, and an edit during a sweep does not reach its later 
 import importlib
 import inspect
 import io
-import linecache
 import marshal
 import os
 import pickle
-import re
 import sys
 import typing
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +21,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from fedrbn_ray.utils.code_digest import code_digest
+from fedrbn_ray.utils.code_digest import CodeDigest
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import expanded
 from fedrbn_ray.utils.tracebacks import is_users_file, user_code
@@ -57,24 +55,15 @@ class OwnCode(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """It also notes the files or cells of the code that it sends, and the plain values."""
-
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.sources: set[str] = set()
-        self.values: list[object] = []
+        self.digest = CodeDigest()
 
     def persistent_id(self, thing: object) -> None:
-        # cloudpickle gives each class a random name.
-        if isinstance(thing, int | float | str) and not re.fullmatch("[0-9a-f]{32}", str(thing)):
-            self.values.append(thing)
+        self.digest.add(thing)  # Pickle shows every object here.
 
     def reducer_override(self, thing: object) -> Any:
         if isinstance(thing, CodeType):  # cloudpickle would drop its file, which a traceback needs.
-            if linecache.getlines(thing.co_filename):
-                self.sources.add(thing.co_filename)
-            else:
-                self.values.append(marshal.dumps(thing, 2))
             return marshal.loads, (marshal.dumps(thing),)
         return super().reducer_override(thing)
 
@@ -186,11 +175,8 @@ def _register(reference: str, thing: Any) -> None:
         pickled = file.getvalue()
     except InputError as error:
         pickled = error
-    # Its file counts even if it is installed. Without one, a global may come from any cell.
-    if Path(home := getattr(inspect.getmodule(thing), "__file__", None) or "").is_file():
-        digest = code_digest([home, *filter(is_users_file, pickler.sources)])
-    else:
-        digest = code_digest(pickler.sources, [pickler.values])
+    pickler.digest.add(getattr(thing, "__qualname__", None))
+    digest = pickler.digest.of(getattr(inspect.getmodule(thing), "__file__", None))
     _loaded[reference], _plugins[reference] = thing, Plugin(pickled, digest)
 
 

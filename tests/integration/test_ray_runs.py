@@ -18,7 +18,8 @@ from support import ROOT, SHARED, needs_shared, same
 @pytest.fixture(scope="module")
 def sweep(digits_template, tmp_path_factory):
     cwd = tmp_path_factory.mktemp("sweep")
-    done = succeed(command("tune", "--space", "lambda", "--data", digits_template, *TINY), cwd)
+    flags = ["--data", digits_template, "--image-size", 28, *TINY]
+    done = succeed(command("tune", "--space", "lambda", *flags), cwd)
     (out,) = (cwd / "runs").iterdir()
     return out, done
 
@@ -66,7 +67,8 @@ def test_the_sweep_prints_plain_lines_and_its_table_and_logs_the_rest(sweep):
     assert "Started a local Ray instance" in (out / "ray.log").read_text()
     assert re.search(r"round 1/18, 0/6 trials done, about [\d:]+ left", done.stdout)
     baseline = table(out, "results").iloc[-1]
-    assert re.search(rf"fatbn +- +{baseline['ra']:.1f} +{baseline['sa']:.1f} ", done.stdout)
+    scores = " +".join(f"{baseline[name]:.1f}" for name in ("ra", "worst_ra", "sa"))
+    assert re.search(rf"fatbn +- +{scores} ", done.stdout)
     assert f"Files: runs/{out.name}" in done.stdout
     again = succeed([sys.executable, ROOT / "analysis/results_table.py", out]).stdout
     assert "paper MACs" in again and again in done.stdout

@@ -89,18 +89,8 @@ def test_an_edited_method_is_rerun_and_the_baseline_stays(sweep, tmp_path):
 
 def test_a_dry_run_lists_what_the_stored_run_lacks(digits, tmp_path, capsys):
     def train(*flags):
-        _run(
-            [
-                *("--users-per-domain", "4", "--rounds", "3"),
-                "--data",
-                str(digits),
-                "--out",
-                str(tmp_path / "run"),
-                "--backend",
-                "local",
-                *flags,
-            ]
-        )
+        where = ["--data", str(digits), "--out", str(tmp_path / "run"), "--backend", "local"]
+        _run([*where, "--users-per-domain", "4", "--rounds", "3", *flags])
         return " ".join(capsys.readouterr().out.split())
 
     train()

@@ -140,7 +140,7 @@ def test_an_unfinished_trial_is_no_match(copy, digits_template):
 def test_own_code_is_never_reused(copy, digits_template, own):
     edit(copy, settings=own)
     match, _, (line,) = matches([copy], digits_template, own)
-    assert match is None and "a method or model of your own" in line
+    assert match is None and "code of your own" in line
 
 
 def by_another_release(folder):

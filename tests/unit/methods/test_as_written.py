@@ -1,9 +1,12 @@
 """A user's code does what it says, and two versions of it never meet in one trial or one mean."""
 
 import copy
+import importlib
+import sys
 
 import pytest
 from folders import without_figures
+from processes import succeed
 from support import make_settings, make_trials
 
 from fedrbn_ray import api
@@ -82,7 +85,7 @@ def test_every_edit_but_a_comments_changes_the_digest(old, tmp_path, monkeypatch
     for new in (old, "999"):
         with plugins.files_read_anew():
             digests.add(plugins.plugin(write(tmp_path, old, new)).digest)
-        monkeypatch.delitem(plugins.sys.modules, "mine")
+        monkeypatch.delitem(sys.modules, "mine")
     assert len(digests) == 1 + old.isdecimal()
 
 
@@ -115,7 +118,7 @@ def test_two_versions_meet_only_if_their_user_says_so(digits, tmp_path, monkeypa
     together = [("fatavg", 2), ("mine.py:Mine", 2)]
     assert seeds(gather([out], same_code=True)) == together
     assert sweep(seeds=2, same_code=True) == together == sweep(seeds=2, rounds=2)
-    monkeypatch.delitem(plugins.sys.modules, "mine")
+    monkeypatch.delitem(sys.modules, "mine")
 
 
 class Looks(api.Method):
@@ -136,3 +139,39 @@ def test_a_pass_once_a_round_is_planned_once(whole, images):
 
     more = macs(method=f"{__file__}:Looks", **{"method.whole": whole}) - macs(method="fatavg")
     assert more == pytest.approx(images * 536_576, rel=1e-4)
+
+
+def test_the_digest_is_of_what_runs(tmp_path, monkeypatch):
+    """A module may be edited and not reloaded, and a global may be set from outside."""
+
+    def digest():
+        plugins.give("edited:part", module.part)
+        return plugins.plugin("edited:part").digest
+
+    source = "import torch\nK, W = 1, torch.ones(2)\ndef part(): return {} * K * W"
+    (file := tmp_path / "edited.py").write_text(source.format(1))
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("edited")
+    digests = [digest()]
+    file.write_text(source.format(22))
+    digests += [digest(), importlib.reload(module) and digest()]
+    module.K = 2
+    digests.append(digest())
+    module.W = 2 * module.W
+    digests.append(digest())
+    module.W = module.W.clone()
+    assert len(set(digests)) == 5 and digest() == digests[-1]
+    plugins.forget("edited:part")
+    monkeypatch.delitem(sys.modules, "edited")
+
+
+def test_a_move_or_a_line_of_comment_changes_no_digest(tmp_path):
+    digests = set()
+    for name, start in (("here", ""), ("there", "# More.\n")):
+        (tmp_path / name).mkdir()
+        reference = write(tmp_path / name, "import functools", f"{start}import functools")
+        program = (
+            f"from fedrbn_ray.utils.plugins import plugin; print(plugin({reference!r}).digest)"
+        )
+        digests.add(succeed([sys.executable, "-c", program]).stdout)
+    assert len(digests) == 1

@@ -164,6 +164,18 @@ def test_a_metric_reaches_every_table_and_changes_nothing_else(digits, tmp_path)
     assert pictures_of(gather([run, plain]), "learning") and pictures_of(gather([run]), "domains")
 
 
+def sometimes(model, images, labels):
+    return [float("nan"), float("inf"), 2.0, 2.0][labels[0] % 4]
+
+
+def test_users_without_a_value_and_broken_updates_are_left_out_and_said(digits, tmp_path):
+    parts = {"metric": sometimes, "method": Breaks, "aggregator": f"{PARTS}:median"}
+    run = api.train(digits, out=tmp_path, **parts, **BRIEF | {"users_per_domain": 5})
+    assert run.results["sometimes"].item() == 2 and run.users["sometimes"].isna().any()
+    assert run.rounds["server.broken_updates"].tolist() == [1, 1]
+    assert "without a value" in printed(tmp_path)[-1] and "2 update(s)" in printed(tmp_path)[-1]
+
+
 def sa(model, images, labels):
     return 0
 

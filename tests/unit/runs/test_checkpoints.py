@@ -2,6 +2,7 @@
 
 import resource
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -54,10 +55,11 @@ def test_stopping_after_every_round_changes_nothing(tmp_path, method):
 
 
 def test_an_extended_trial_forgets_that_its_old_last_round_was_validated(tmp_path, monkeypatch):
-    def evaluate(server, state, split, test_bn="adv"):  # Round 3 is the best.
-        return [checkpoint_file.Score(50 - abs(state.round - 3.1), 50)] * len(server.users)
+    def outcomes(server, state, split, test_bn):  # Round 3 is the best.
+        score = checkpoint_file.Score(50 - abs(state.round - 3.1), 50)
+        return [SimpleNamespace(score=score, metrics={})] * len(server.users)
 
-    monkeypatch.setattr("fedrbn_ray.federated.federation.Federation.evaluate", evaluate)
+    monkeypatch.setattr("fedrbn_ray.federated.federation.Federation.outcomes", outcomes)
     assert go(tmp_path, rounds=3).chosen.round == 3
     assert go(tmp_path, rounds=3).chosen.round == 3
     assert go(tmp_path, rounds=7).chosen.round == 4
