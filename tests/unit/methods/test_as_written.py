@@ -51,7 +51,7 @@ def test_a_setting_is_either_swept_or_out_of_reach(digits, tmp_path):
 
 
 FILES = {
-    "mine": """
+    "versioned": """
 import functools
 from fedrbn_ray.api import Method
 class Loss:
@@ -76,16 +76,16 @@ def write(folder, old="", new=""):
     for name, text in FILES.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / f"{name}.py").write_text(text.replace(old, new))
-    return f"{folder}/mine.py:Mine"
+    return f"{folder}/versioned.py:Mine"
 
 
 @pytest.mark.parametrize("old", ["11", "12", "13", "14", "A comment"])
-def test_every_edit_but_a_comments_changes_the_digest(old, tmp_path, monkeypatch):
+def test_every_edit_but_a_comments_changes_the_digest(old, tmp_path):
     digests = set()
     for new in (old, "999"):
         with plugins.files_read_anew():
             digests.add(plugins.plugin(write(tmp_path, old, new)).digest)
-        monkeypatch.delitem(sys.modules, "mine")
+        del sys.modules["versioned"]
     assert len(digests) == 1 + old.isdecimal()
 
 
@@ -101,7 +101,7 @@ def test_code_without_a_file_has_a_digest_too(old, new):
 
 
 @without_figures()
-def test_two_versions_meet_only_if_their_user_says_so(digits, tmp_path, monkeypatch):
+def test_two_versions_meet_only_if_their_user_says_so(digits, tmp_path):
     def sweep(**more):
         api.sweep({"method": [method, "fatavg"]}, digits, out=out, resume=True, **BRIEF | more)
         return seeds(gather([out]))
@@ -114,11 +114,11 @@ def test_two_versions_meet_only_if_their_user_says_so(digits, tmp_path, monkeypa
     write(tmp_path, "11", "222")
     with pytest.raises(ValueError, match=r"has changed; pass --rerun Mine_seed=0, or --same-code"):
         sweep(rounds=2)
-    assert sweep(seeds=2) == [("fatavg", 2), ("mine.py:Mine", 1), ("mine.py:Mine", 1)]
-    together = [("fatavg", 2), ("mine.py:Mine", 2)]
+    assert sweep(seeds=2) == [("fatavg", 2), ("versioned.py:Mine", 1), ("versioned.py:Mine", 1)]
+    together = [("fatavg", 2), ("versioned.py:Mine", 2)]
     assert seeds(gather([out], same_code=True)) == together
     assert sweep(seeds=2, same_code=True) == together == sweep(seeds=2, rounds=2)
-    monkeypatch.delitem(sys.modules, "mine")
+    del sys.modules["versioned"]
 
 
 class Looks(api.Method):
@@ -145,13 +145,13 @@ def test_the_digest_is_of_what_runs(tmp_path, monkeypatch):
     """A module may be edited and not reloaded, and a global may be set from outside."""
 
     def digest():
-        plugins.give("edited:part", module.part)
-        return plugins.plugin("edited:part").digest
+        plugins.give("not_reloaded:part", module.part)
+        return plugins.plugin("not_reloaded:part").digest
 
     source = "import torch\nK, W = 1, torch.ones(2)\ndef part(): return {} * K * W"
-    (file := tmp_path / "edited.py").write_text(source.format(1))
+    (file := tmp_path / "not_reloaded.py").write_text(source.format(1))
     monkeypatch.syspath_prepend(tmp_path)
-    module = importlib.import_module("edited")
+    module = importlib.import_module("not_reloaded")
     digests = [digest()]
     file.write_text(source.format(22))
     digests += [digest(), importlib.reload(module) and digest()]
@@ -161,8 +161,8 @@ def test_the_digest_is_of_what_runs(tmp_path, monkeypatch):
     digests.append(digest())
     module.W = module.W.clone()
     assert len(set(digests)) == 5 and digest() == digests[-1]
-    plugins.forget("edited:part")
-    monkeypatch.delitem(sys.modules, "edited")
+    plugins.forget("not_reloaded:part")
+    del sys.modules["not_reloaded"]
 
 
 def test_a_move_or_a_line_of_comment_changes_no_digest(tmp_path):
