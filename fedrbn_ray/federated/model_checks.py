@@ -141,7 +141,7 @@ def _check_same_head(spec: TrialSpec, f: Network) -> None:
 
 def _running(spec: TrialSpec) -> AbstractContextManager[None]:
     model, side = spec.settings.model, spec.settings.image_size
-    return user_code(f"the model {model} cannot run on images of 3×{side}×{side}")
+    return user_code(f"the model {model} cannot run on images of 3×{side}×{side} (--image-size)")
 
 
 def _interface(spec: TrialSpec, f: Network) -> Handling:

@@ -51,6 +51,7 @@ def test_doctor_checks_every_node_and_two_numbers_of_actors(tmp_path):
 @pytest.mark.slow
 def test_two_nodes_and_then_one_give_the_same_bits(digits, tmp_path, monkeypatch):
     flags = ["--data", "digits", *TINY, "--users-per-domain", 3, "--max-train", 30]
+    flags += ["--image-size", 28]
     with two_nodes() as (address, second):
         # As `ray job submit` starts it.
         job = {"RAY_ADDRESS": address, "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}", **LOOPBACK}

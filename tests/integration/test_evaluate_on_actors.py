@@ -30,6 +30,7 @@ def test_actors_give_the_same_results_and_go_on_after_a_kill(tmp_path):
 @pytest.mark.slow
 def test_unseen_users_and_transfer_from_an_own_model_are_the_same_on_actors(digits, tmp_path):
     flags = {"rounds": 2, "users_per_domain": 2, "attack_steps": 1, "unseen_domains": "USPS"}
+    flags["image_size"] = 28
     own = f"{ROOT / 'examples/own_model.py'}:tiny_resnet"
     source = api.train(digits, model=own, out=tmp_path / "source", backend="local", **flags)
     attack = {"source_run": source, "corruption": "snow", "severity": 2, "check_samples": 0}
