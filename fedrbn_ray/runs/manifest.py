@@ -78,6 +78,8 @@ def parse_manifest(content: bytes, folder: object) -> dict[str, Any]:
             _need([each["settings"] for each in [trial, *trial["points"]]], *Settings.names())
             quote_at_domains(trial, list(manifest["data"]["domains"]))
         keep_old_defaults(manifest)
+        _need([manifest], "preset")
+        _need([manifest["data"]], "bit_depth")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{folder}/{MANIFEST} is not the manifest of a run: {cause}") from None

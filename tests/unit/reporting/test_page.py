@@ -30,7 +30,9 @@ def run(tmp_path_factory):
         np.savez(data / f"{name}.npz", images=images, labels=labels)
     space = "method: [fatbn, fatavg]\nlr: [0.001, 0.01, 0.1, 2e-5, 0.3]\nseed: " + str([*range(10)])
     flags = {"rounds": 2, "eval_every": 1, "users_per_domain": 2, "attack_steps": 1}
-    run = trained(data.parent / "run", space, data=str(data), image_size=8, example_images=6, **flags)
+    run = trained(
+        data.parent / "run", space, data=str(data), image_size=8, example_images=6, **flags
+    )
     with without_figures():
         write_report(read([run], [("fatbn", NAME)], ()))
     return run
