@@ -10,8 +10,8 @@ from fedrbn_ray.config.request import resolve
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 
 _JOBS = [
     ("fatbn-carry", "small", 28, "none", 640),
@@ -32,10 +32,10 @@ def ratios(name: str, model: str, side: int, augment: str, images: int, turns: i
     for method in ("fatbn", name):
         (settings,) = resolve(flags | {"method": method})[1]
         spec, users = TrialSpec.of(settings, 10), make_users(dataset.domains, settings)
-        sides.append(Federation(spec, users, Client(dataset)))
+        sides.append(Trainer(spec, users, Client(dataset)))
     states, found = [side.initial_state() for side in sides], []
     for _ in range(1 + turns):
-        (first, standard), (second, ours) = map(Federation.run_round, sides, states)
+        (first, standard), (second, ours) = map(Trainer.run_round, sides, states)
         states = [first, second]
         found.append(ours.epoch_seconds / standard.epoch_seconds)
     return found[1:]

@@ -13,7 +13,7 @@ from fedrbn_ray.config.request import resolve
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.experiments.preparing import Models
-from fedrbn_ray.federated.federation import initial_state
+from fedrbn_ray.federated.training import initial_state
 
 NAME = "resnet18.a1_in1k"
 SETTINGS = {"model": f"timm/{NAME}", "image_size": 64, "rounds": 4, "lr": 0.02, "momentum": 0.9}

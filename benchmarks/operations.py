@@ -23,11 +23,11 @@ from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import initial_state
 from fedrbn_ray.federated.messages import Broadcast, TrainTask
 from fedrbn_ray.federated.model_checks import model_facts
 from fedrbn_ray.federated.server import Server
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import initial_state
 
 aten = torch.ops.aten
 

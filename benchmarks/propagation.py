@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.datasets.users import User
-from fedrbn_ray.federated.federation import initial_state
 from fedrbn_ray.federated.server import Server
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import initial_state
 from fedrbn_ray.methods.fedrbn import FedRBN
 from fedrbn_ray.methods.views import ByUser, ServerRound
 from fedrbn_ray.models.arrays import Arrays

@@ -18,7 +18,7 @@ from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.utils.errors import InputError
 
 TOLERANCE = 1e-8
@@ -57,7 +57,7 @@ def difference(model: Prepared) -> float:
     dataset = Dataset(images, np.arange(len(images)) % len(_CLASSES), (), len(_CLASSES))
     shares = np.arange(len(images)).reshape(2, -1)
     users = [User(k, "", k == 0, rows, rows, rows) for k, rows in enumerate(shares)]
-    federation = Federation(spec, users, Client(dataset))
+    federation = Trainer(spec, users, Client(dataset))
     state = federation.initial_state()
     for _ in range(settings.rounds):
         state, _ = federation.run_round(state)

@@ -11,9 +11,9 @@ from support import flat, load_dataset, make_settings, same
 from fedrbn_ray import load_results
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
+from fedrbn_ray.federated.final_test import final_test
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.federated.training import Training
+from fedrbn_ray.federated.training import Trainer
 
 
 def check_against_one_process(out, data=None):
@@ -23,8 +23,8 @@ def check_against_one_process(out, data=None):
         settings = make_settings(**trial["settings"])
         dataset = load_dataset(data or settings.data, settings.image_size)
         spec = TrialSpec.of(settings, dataset.num_classes)
-        training = Training(
-            Federation(spec, make_users(dataset.domains, settings, dataset.labels), Client(dataset))
+        training = Trainer(
+            spec, make_users(dataset.domains, settings, dataset.labels), Client(dataset)
         )
         reports = [training.step() for _ in range(settings.rounds)]
         np.testing.assert_allclose(
@@ -32,7 +32,9 @@ def check_against_one_process(out, data=None):
             [(report.round, report.val.ra if report.val else np.nan) for report in reports],
             rtol=1e-14,
         )
-        final = training.test(list(dict.fromkeys(point["test_bn"] for point in trial["points"])))
+        final = final_test(
+            training, list(dict.fromkeys(point["test_bn"] for point in trial["points"]))
+        )
         rows = results[results["trial"] == name].fillna({"test_bn": ""})
         assert rows[["test_bn", "ra", "sa", "tested_round"]].to_numpy().tolist() == [
             [bn or "", *tested.test, final.round] for bn, tested in final.tests.items()

@@ -17,7 +17,7 @@ from support import SHARED, run_rounds, scoring
 from torch import nn
 
 from fedrbn_ray.attacks.registry import make_attack
-from fedrbn_ray.backends.base import open_backend
+from fedrbn_ray.backends.choice import open_backend
 from fedrbn_ray.backends.sizing import Needs
 from fedrbn_ray.config.evaluation import Evaluation
 from fedrbn_ray.config.request import resolve
@@ -26,8 +26,8 @@ from fedrbn_ray.datasets.listing import make_listing
 from fedrbn_ray.datasets.partition import load_partition, store_partition
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.experiments.planning import Planner
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models.footprint import Footprint
 
 FLAGS = {"preset": "cifar10-sfat", "model": f"{__file__}:net", "image_size": 8, "rounds": 4}
@@ -71,7 +71,7 @@ def errors(backend, folder):
         for case, trial in zip(("fat", "sfat"), trials, strict=True):
             spec = replace(TrialSpec.of(trial.settings, 10, handling=trial.handling), shuffle=False)
             users = make_users(listing.domains, trial.settings, partition=trial.partition)
-            state = run_rounds(Federation(spec, users, clients, start=trial.start), 4)
+            state = run_rounds(Trainer(spec, users, clients, start=trial.start), 4)
             ours = {f"global/{name}": array for name, array in state.shared.items()}
             (f := spec.network()).load(f.place(state.shared))
             model, x, y = f.fixed("clean"), torch.tensor(test.images), torch.tensor(test.labels)

@@ -17,8 +17,8 @@ from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.experiments.planning import Planner
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.methods.registry import make_method, show_mixing_settings
 from fedrbn_ray.methods.views import Step, UserInfo
 from fedrbn_ray.models.arrays import to_arrays, to_tensors
@@ -107,7 +107,7 @@ def toy_data(sizes=(8, 12, 6, 10), at=(0, 2), held_out=5):
 def toy_federation(data=None, architecture=toy_net, clients=Client, fast=True, **values):
     dataset, users = data or toy_data()
     settings = make_settings(**{"batch_size": 4, "warmup_rounds": 1, "attack_steps": 2} | values)
-    return Federation(
+    return Trainer(
         TrialSpec(settings, architecture, 3, Handling(plain=not fast)), users, clients(dataset)
     )
 
@@ -124,6 +124,10 @@ def run_rounds(server, rounds):
     for _ in range(rounds):
         state, _ = server.run_round(state)
     return state
+
+
+def scores_of(trainer, state, split, test_bn="adv"):
+    return [outcome.score for outcome in trainer.outcomes(state, split, test_bn)]
 
 
 def flat(state):

@@ -16,9 +16,8 @@ from fedrbn_ray.backends.warm_up import LastWarmUp, warm_up_key
 from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.messages import Broadcast, Clients, EvalTask, JoinTask, TrainTask, Update
-from fedrbn_ray.federated.reports import Outcome, RoundReport
-from fedrbn_ray.models.arrays import Arrays
+from fedrbn_ray.federated.messages import Broadcast, Executor, T, Task, TrainTask, Update
+from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.runs.records import Observer, Placement, Trial
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError
@@ -38,16 +37,14 @@ class LocalClient(Client):
         with torch_threads(self._sizing.threads):
             return super().train(broadcast, tasks)
 
-    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Outcome]:
+    def map(
+        self, broadcast: Broadcast, tasks: Sequence[Task[T]], singly: bool = False
+    ) -> Iterator[tuple[int, T]]:
         with torch_threads(self._sizing.threads):
-            return super().evaluate(broadcast, tasks)
-
-    def estimate_bn(self, broadcast: Broadcast, tasks: Sequence[JoinTask]) -> dict[int, Arrays]:
-        with torch_threads(self._sizing.threads):
-            return super().estimate_bn(broadcast, tasks)
+            yield from super().map(broadcast, tasks)
 
     def placements(self) -> list[Placement]:
-        sizing, device = self._sizing, self._device
+        sizing, device = self._sizing, self.device
         held = sizing.cpus_per_actor, sizing.gpus_per_actor
         kind, name = device.type, device_name(device)
         return [Placement("local", os.getpid(), *held, [], kind, name, sizing.threads)]
@@ -105,6 +102,5 @@ class LocalBackend(Backend):
     @contextmanager
     def clients(
         self, sizing: Sizing, models: Sequence[str], needs: Needs | None = None
-    ) -> Iterator[Clients]:
-        with torch_threads(sizing.threads):
-            yield LocalClient(self._dataset, sizing)
+    ) -> Iterator[Executor]:
+        yield LocalClient(self._dataset, sizing)

@@ -16,10 +16,10 @@ from fedrbn_ray.config.request import resolve
 from fedrbn_ray.datasets.dataset import Dataset, Domain
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
-from fedrbn_ray.federated.messages import Clients
+from fedrbn_ray.federated.messages import Executor
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.state import State
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.utils.process_state import torch_threads
 from fedrbn_ray.utils.randomness import stream
@@ -42,11 +42,11 @@ def _spec(model: str, users: int, **more: object) -> TrialSpec:
     return TrialSpec.of(resolve(flags | more)[1][0], _CLASSES)
 
 
-def _federation(spec: TrialSpec, clients: Clients) -> Federation:
-    return Federation(spec, make_users(made_up_data().domains, spec.settings), clients)
+def _federation(spec: TrialSpec, clients: Executor) -> Trainer:
+    return Trainer(spec, make_users(made_up_data().domains, spec.settings), clients)
 
 
-def _two_rounds(federation: Federation) -> State:
+def _two_rounds(federation: Trainer) -> State:
     """The second has calibration."""
     return federation.run_round(federation.run_round(federation.initial_state())[0])[0]
 
@@ -61,7 +61,7 @@ class Timed(NamedTuple):
     images_a_second: float
 
 
-def timed_job(clients: Clients) -> Timed:
+def timed_job(clients: Executor) -> Timed:
     federation = _federation(_spec(MODEL, USERS), clients)
     state, start, rounds = _two_rounds(federation), time.perf_counter(), 0
     while (seconds := time.perf_counter() - start) < _TIMED_SECONDS:

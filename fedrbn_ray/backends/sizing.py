@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fedrbn_ray.config.launch import Launch
-from fedrbn_ray.federated.client import EVAL_BATCH
+from fedrbn_ray.federated.tasks import EVAL_BATCH
 from fedrbn_ray.models.footprint import Footprint
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.errors import InputError

@@ -9,11 +9,11 @@ from fedrbn_ray.backends.failures import TrialError
 from fedrbn_ray.backends.warm_up import LastWarmUp, WarmUp, can_share
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import divide
-from fedrbn_ray.federated.federation import Federation
-from fedrbn_ray.federated.messages import Clients
+from fedrbn_ray.federated.final_test import final_test
+from fedrbn_ray.federated.messages import Executor
 from fedrbn_ray.federated.reports import BROKEN, FinalReport, RoundReport
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.federated.training import Training
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
 from fedrbn_ray.runs.records import Observer, Placement, Trial
 from fedrbn_ray.runs.store import Store
@@ -52,7 +52,7 @@ def tell(observers: list[Observer], trial: Trial, event: Event, actors: list[Pla
             observer.on_failure(trial, event.cause, event.traceback)
 
 
-class PlacedClients(Clients, Protocol):
+class PlacedExecutor(Executor, Protocol):
     def placements(self) -> list[Placement]: ...
 
 
@@ -62,7 +62,7 @@ class TrialRunner:
         trial: Trial,
         context: RunContext,
         dataset: Dataset,
-        clients: PlacedClients,
+        clients: PlacedExecutor,
         notify: Callable[[str], None],
         warm_ups: LastWarmUp,
     ) -> None:
@@ -89,8 +89,8 @@ class TrialRunner:
         if checkpoint:
             spec = spec.for_stored((checkpoint.last.shared | checkpoint.last.local[0]).keys())
         users, unseen = divide(dataset.domains, settings, dataset.labels, trial.partition)
-        federation = Federation(spec, users, clients, trial.image_costs, trial.start, unseen)
-        self._training = Training(federation, checkpoint)
+        costs = trial.image_costs
+        self._training = Trainer(spec, users, clients, costs, trial.start, unseen, checkpoint)
 
     def advance(self) -> RoundReport | FinalReport:
         """A round, or after the last one the test."""
@@ -122,7 +122,7 @@ class TrialRunner:
         for name, state in {"last": last, "model": chosen}.items():
             with self._store.writing(f"{self._folder}/{name}.safetensors") as path:
                 write_weights(path, state, self._trial.settings)
-        final = self._training.test(self._trial.test_bns, chosen)
+        final = final_test(self._training, self._trial.test_bns, chosen)
         if broken := sum(report.logged.get(BROKEN, 0) for report in self._checkpoints.reports):
             note = f"{broken:.0f} update(s) were huge or not finite, and left to the aggregator"
             final = replace(final, notes=[*final.notes, note])

@@ -9,7 +9,7 @@ from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import digest, divide, stand_ins
 from fedrbn_ray.evaluation.stored_model import StoredModel
 from fedrbn_ray.evaluation.transfer import Source
-from fedrbn_ray.federated.messages import AttackTask
+from fedrbn_ray.federated.tasks import AttackTask
 from fedrbn_ray.runs.jobs import Job
 from fedrbn_ray.utils.grouping import grouped
 
@@ -42,6 +42,6 @@ def tasks_left(
             if (k := alike[0]) not in job.attacked:
                 held = rows[k], model.local[k], model.bn
                 other = (theirs[k], made_on.bn) if theirs else None
-                task = AttackTask(job.key, k, *held, job.attack, other, own.get(job.attack.kind))
+                task = AttackTask(k, *held, job.key, job.attack, other, own.get(job.attack.kind))
                 tasks.append((task, alike))
     return tasks

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from fedrbn_ray.backends.base import Backend, open_backend
+from fedrbn_ray.backends.base import Backend
+from fedrbn_ray.backends.choice import open_backend
 from fedrbn_ray.backends.failures import TrialError, explain
 from fedrbn_ray.backends.machine import describe_machine
 from fedrbn_ray.backends.self_test import MODEL, USERS, examine_node, made_up_data, timed_job

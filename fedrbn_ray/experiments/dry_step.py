@@ -22,11 +22,11 @@ from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.batches import Batches
 from fedrbn_ray.federated.cost import ROLES
-from fedrbn_ray.federated.federation import initial_state
 from fedrbn_ray.federated.local_epochs import local_epochs
 from fedrbn_ray.federated.messages import Broadcast, TrainTask
 from fedrbn_ray.federated.server import Server
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import initial_state
 from fedrbn_ray.methods.base import Method, Passes
 from fedrbn_ray.methods.registry import check_spelling, overrides
 from fedrbn_ray.methods.views import Step

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fedrbn_ray.backends.base import Backend, open_backend
+from fedrbn_ray.backends.base import Backend
+from fedrbn_ray.backends.choice import open_backend
 from fedrbn_ray.backends.failures import explain
 from fedrbn_ray.backends.sizing import Needs
 from fedrbn_ray.config.attack import in_norm, scoring_attack
@@ -26,7 +27,7 @@ from fedrbn_ray.evaluation.stored_model import code_digest, load_model, tested_b
 from fedrbn_ray.evaluation.tables import Evaluations
 from fedrbn_ray.evaluation.tasks import tasks_left
 from fedrbn_ray.evaluation.transfer import Source, sources
-from fedrbn_ray.federated.messages import Broadcast, Clients
+from fedrbn_ray.federated.messages import Broadcast, Executor
 from fedrbn_ray.federated.model_checks import footprint
 from fedrbn_ray.models.footprint import Footprint
 from fedrbn_ray.models.handling import Handling
@@ -189,7 +190,7 @@ def _attack_model(
     source: Source,
     jobs: Sequence[Job],
     dataset: Dataset,
-    clients: Clients,
+    clients: Executor,
     advance: Callable[[int], None],
 ) -> None:
     target, by_key = jobs[0].target, {job.key: job for job in jobs}
@@ -201,7 +202,7 @@ def _attack_model(
         sent = replace(sent, source=Broadcast(other.spec, other.shared, other.round))
     unsaved, due = set[Job](), 0.0
     try:
-        for result in clients.attack(sent, [task for task, _ in left]):
+        for _, result in clients.map(sent, [task for task, _ in left], singly=True):
             unsaved.add(job := by_key[result.job])
             job.warnings |= result.warnings
             for k in alike[job.key, result.user]:

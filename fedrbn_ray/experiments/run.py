@@ -86,7 +86,7 @@ def run_experiment(
         listing.check_first(pool_images)
 
     # Only now, so that the mistakes above are reported without the wait for torch.
-    from fedrbn_ray.backends.base import open_backend
+    from fedrbn_ray.backends.choice import open_backend
     from fedrbn_ray.experiments.sweep import Sweep
     from fedrbn_ray.utils.process_state import as_in_a_new_process
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fedrbn_ray.federated.messages import Clients, Update
+from fedrbn_ray.federated.messages import Executor, Update
 from fedrbn_ray.federated.server import Server
 from fedrbn_ray.federated.state import State
 from fedrbn_ray.methods.base import Method
@@ -13,7 +13,7 @@ from fedrbn_ray.methods.views import Step, UserRound
 from fedrbn_ray.utils.errors import InputError
 
 
-def run_round(previous: State, server: Server, clients: Clients) -> tuple[State, list[Update]]:
+def run_round(previous: State, server: Server, clients: Executor) -> tuple[State, list[Update]]:
     """The server's side. `server` calls the method's hooks, and checks what they return."""
     users = server.select_users(previous)
     weights = server.aggregation_weights(users)
@@ -34,12 +34,16 @@ def run_round(previous: State, server: Server, clients: Clients) -> tuple[State,
 
 
 def local_update(
-    method: Method, user_round: UserRound, steps: Iterable[Step], descend: Callable[[], None]
+    method: Method,
+    user_round: UserRound,
+    steps: Iterable[Step],
+    backward: Callable[[Method, Step], None],
+    descend: Callable[[], None],
 ) -> Mapping[str, Tensor] | None:
     """A user's side. It trains `user_round.f`, and returns any extra tensors for the server."""
     method.start_user_round(user_round)
     for step in steps:
-        backward(method, step)
+        backward(method, step)  # The function below, which a GPU may replay.
         method.before_step(step)
         descend()
     return method.end_user_round(user_round)

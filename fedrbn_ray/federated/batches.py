@@ -34,7 +34,7 @@ def as_tensors(dataset: Dataset, rows: Rows) -> tuple[Tensor, Tensor]:
 
 class Batches:
     def __init__(self, dataset: Dataset, device: torch.device) -> None:
-        self._dataset, self._device = dataset, device
+        self.dataset, self._device = dataset, device
         self._resident: tuple[Tensor, Tensor] | None = None
         if device.type != "cpu" and dataset.images.nbytes <= _RESIDENT_BYTES:
             self._resident = self._place(dataset.images), self._place(dataset.labels)
@@ -43,7 +43,7 @@ class Batches:
         self, rows: Rows, batch_size: int, augment: Callable[[slice, Tensor], Tensor] | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         sizes = batch_sizes(len(rows), batch_size)
-        at_once = max(1, _FETCH_BYTES // (batch_size * self._dataset.images[0].nbytes))
+        at_once = max(1, _FETCH_BYTES // (batch_size * self.dataset.images[0].nbytes))
         for first in range(0, len(sizes), at_once):
             part, start = sizes[first : first + at_once], first * batch_size
             images, labels = self._fetch(rows[place := slice(start, start + sum(part))])
@@ -52,14 +52,14 @@ class Batches:
             yield from zip(images.split(part), labels.split(part), strict=True)
 
     def class_counts(self, rows: Rows) -> Tensor:
-        labels = self._dataset.labels[rows]
-        return self._place(np.bincount(labels, minlength=self._dataset.num_classes))
+        labels = self.dataset.labels[rows]
+        return self._place(np.bincount(labels, minlength=self.dataset.num_classes))
 
     def _fetch(self, rows: Rows) -> tuple[Tensor, Tensor]:
         if self._resident:
             index = self._place(rows)
             return self._resident[0][index], self._resident[1][index]
-        return self._place(self._dataset.images[rows]), self._place(self._dataset.labels[rows])
+        return self._place(self.dataset.images[rows]), self._place(self.dataset.labels[rows])
 
     def _place(self, array: ArrayLike) -> Tensor:
         return to_device(array, self._device)

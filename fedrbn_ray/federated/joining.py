@@ -7,10 +7,11 @@ import numpy as np
 
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.initial_weights import CLEAN
-from fedrbn_ray.federated.messages import Broadcast, Clients, JoinTask
+from fedrbn_ray.federated.messages import Broadcast, Executor
 from fedrbn_ray.federated.server import Names, Server
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.state import State
+from fedrbn_ray.federated.tasks import JoinTask
 from fedrbn_ray.models.arrays import Arrays
 
 
@@ -20,14 +21,14 @@ def join(
     unseen: Sequence[User],
     state: State,
     names: Names,
-    clients: Clients,
+    clients: Executor,
 ) -> State:
     """The state with local tensors for the unseen users too. Nobody else's change."""
     start, ids = _mean_user(users, state), [user.id for user in unseen]
     local = dict.fromkeys(ids, start)
     if any(name.endswith(CLEAN) for name in start):
         broadcast = Broadcast.of(spec, state.shared, state.round, names.frozen)
-        estimates = clients.estimate_bn(broadcast, [JoinTask(user, start) for user in unseen])
+        estimates = dict(clients.map(broadcast, [JoinTask(u.id, u.train, start) for u in unseen]))
         local = {k: start | estimates[k] for k in ids}
     joined = replace(state, local=state.local | local)
     server = Server(spec, [*users, *unseen], names, replace(joined, round=state.round - 1))

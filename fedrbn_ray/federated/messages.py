@@ -1,18 +1,20 @@
 """What passes between the server and its clients. Every request is complete in itself, so a
 client holds nothing that could be lost."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from fedrbn_ray.config.attack import Attack
 from fedrbn_ray.datasets.users import Rows, User
-from fedrbn_ray.federated.reports import AttackResult, Outcome
+from fedrbn_ray.federated.batches import Batches
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.views import UserInfo
 from fedrbn_ray.models.arrays import Arrays
-from fedrbn_ray.models.dual_bn import Statistics
+from fedrbn_ray.models.network import Network
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,38 +49,20 @@ class TrainTask:
 
 
 @dataclass(frozen=True)
-class EvalTask:
-    user: User
-    local: Arrays
-    split: Literal["val", "test"]
-    bn: Statistics
-    example: bool = False  # Send the first image back.
+class Task(ABC, Generic[T]):
+    """Any work but training, on some of one user's images. A new kind needs only a subclass."""
 
-    @property
-    def cost(self) -> float:
-        return len(getattr(self.user, self.split))
-
-
-@dataclass(frozen=True)
-class JoinTask:
-    user: User
-    local: Arrays
-
-    @property
-    def cost(self) -> float:
-        return len(self.user.train)
-
-
-@dataclass(frozen=True)
-class AttackTask:
-    job: str
     user: int
     rows: Rows
     local: Arrays
-    bn: Statistics
-    attack: Attack
-    source: tuple[Arrays, Statistics] | None = None  # A transfer attack's `local` and `bn`.
-    own: str | None = None  # The `file.py:name` of an attack of the user's own.
+
+    @property
+    def cost(self) -> float:
+        return len(self.rows)
+
+    @abstractmethod
+    def run(self, f: Network, sent: Broadcast, batches: Batches) -> T:
+        """Returns the result. `f` holds the user's model."""
 
 
 class UserUpdate(NamedTuple):
@@ -101,15 +85,12 @@ class Update:
     drift: Arrays  # The same sum of the changes to frozen parameters, for any that changed.
 
 
-class Clients(Protocol):
+class Executor(Protocol):
     """Whatever does the users' work: one `Client`, or a pool of actors that hold one each."""
 
     def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]: ...
 
-    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Outcome]: ...
-
-    def estimate_bn(self, broadcast: Broadcast, tasks: Sequence[JoinTask]) -> dict[int, Arrays]: ...
-
-    def attack(
-        self, broadcast: Broadcast, tasks: Sequence[AttackTask]
-    ) -> Iterable[AttackResult]: ...
+    def map(
+        self, broadcast: Broadcast, tasks: Sequence[Task[T]], singly: bool = False
+    ) -> Iterator[tuple[int, T]]:
+        """Yields each task's user and result, in any order. `singly` yields each as it ends."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import isfinite, nan
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +51,19 @@ class Outcome(NamedTuple):
     @property
     def score(self) -> Score:
         return Score(percent(self.attacked), percent(self.clean))
+
+
+def mean_score(outcomes: Sequence[Outcome]) -> Score:
+    return Score(*map(fmean, zip(*(each.score for each in outcomes), strict=True)))
+
+
+def mean_metrics(outcomes: Sequence[Outcome], prefix: str = "") -> dict[str, float]:
+    """Over the users who have a value, which one with a single class may not."""
+    names = outcomes[0].metrics if outcomes else {}
+    values = {
+        name: [*filter(isfinite, (each.metrics[name] for each in outcomes))] for name in names
+    }
+    return {prefix + name: fmean(each) if each else nan for name, each in values.items()}
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,51 @@
-"""A whole trial: its rounds, the choice of a round on validation data, and the test."""
+"""A trial's first state, its rounds, and the choice of a round on validation data."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
-from math import isfinite, nan
+from functools import partial
 from statistics import fmean
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from fedrbn_ray.federated.balance import balanced_scores
-from fedrbn_ray.federated.cost import ROLES, counted_macs
-from fedrbn_ray.federated.federation import Federation
-from fedrbn_ray.federated.model_checks import forward_macs
+from fedrbn_ray.config.launch import EXAMPLES
+from fedrbn_ray.datasets.users import User, stand_ins
+from fedrbn_ray.federated.algorithm import run_round
+from fedrbn_ray.federated.initial_weights import InitialWeights
+from fedrbn_ray.federated.joining import join
+from fedrbn_ray.federated.messages import Broadcast, Executor
 from fedrbn_ray.federated.reports import (
-    FinalReport,
+    Alpha,
     Outcome,
     RoundReport,
     Score,
-    Tested,
-    UserReport,
-    percent,
+    mean_metrics,
+    mean_score,
 )
+from fedrbn_ray.federated.server import Names, Server
+from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.state import State
-from fedrbn_ray.methods.registry import ignored_settings, overrides
-from fedrbn_ray.utils.plugins import is_reference
+from fedrbn_ray.federated.tasks import EvalTask
+from fedrbn_ray.methods.fedrbn import propagate_uniformly
+from fedrbn_ray.methods.registry import mixes_as_fedrbn
+from fedrbn_ray.models.dual_bn import Statistics
 
 
-def _mean(scores: list[Score]) -> Score:
-    return Score(fmean(score.ra for score in scores), fmean(score.sa for score in scores))
-
-
-def _mean_metrics(outcomes: Sequence[Outcome], prefix: str = "") -> dict[str, float]:
-    """Over the users who have a value, which one with a single class may not."""
-    names = outcomes[0].metrics if outcomes else {}
-    values = {
-        name: [*filter(isfinite, (each.metrics[name] for each in outcomes))] for name in names
-    }
-    return {prefix + name: fmean(each) if each else nan for name, each in values.items()}
+def initial_state(
+    spec: TrialSpec, users: Sequence[User], start: InitialWeights | None = None
+) -> tuple[State, Names]:
+    f, method = spec.network(), spec.method
+    tensors, trains = f.tensors(), f.parameters.keys()
+    own = {n for n, t in tensors.items() if method.stays_local(n) or not t.is_floating_point()}
+    own |= f.bn_tensors() if method.local_bn else set()
+    shared = f.read(name for name in tensors if name not in own)
+    local = dict.fromkeys((user.id for user in users), f.read(n for n in tensors if n in own))
+    if start:
+        shared, local = start.shared(shared), start.local(local, users)
+    # Masks and tables must stay exact, which a sum in fixed point would not leave them.
+    moves = {*trains, *spec.handling.moving_buffers, *(f.bn_tensors() - f.all_parameters.keys())}
+    frozen = [name for name in shared if name not in moves]
+    names = Names(f.bn_layers, [name for name in trains if name not in own], frozen)
+    return State(0, shared, local), names
 
 
 class Checkpoint(NamedTuple):
@@ -52,11 +63,26 @@ class Checkpoint(NamedTuple):
         return self
 
 
-class Training:
-    def __init__(self, federation: Federation, checkpoint: Checkpoint | None = None) -> None:
-        self._federation = federation
-        self._settings = federation.spec.settings
-        self.checkpoint = checkpoint or Checkpoint(federation.initial_state())
+class Trainer:
+    """A trial's rounds and validations, from its checkpoint on."""
+
+    def __init__(
+        self,
+        spec: TrialSpec,
+        users: list[User],
+        clients: Executor,
+        costs: tuple[int, int] = (1, 1),
+        start: InitialWeights | None = None,
+        unseen: Sequence[User] = (),
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """The `costs` of an ST and an AT user's image serve only to balance the clients' work."""
+        self.spec, self.users, self._clients, self._start = spec, users, clients, start
+        self.unseen = unseen
+        state, self._names = initial_state(spec, users, None if checkpoint else start)
+        self.checkpoint = checkpoint or Checkpoint(state)
+        self._server = partial(Server, spec, users, self._names, costs=costs)
+        self._targets = [user.id for user in users if not user.at]
 
     @property
     def last(self) -> State:
@@ -68,16 +94,16 @@ class Training:
 
     @property
     def finished(self) -> bool:
-        return self.last.round >= self._settings.rounds
+        return self.last.round >= self.spec.settings.rounds
 
     def step(self) -> RoundReport:
-        state, report = self._federation.run_round(self.last)
-        every, val = self._settings.eval_every, None
+        state, report = self.run_round(self.last)
+        every, val = self.spec.settings.eval_every, None
         regular = every and state.round % every == 0
-        if regular or (every and state.round == self._settings.rounds):
-            outcomes = self._federation.outcomes(state.model(), "val", "adv")
-            val = _mean([each.score for each in outcomes])
-            report = replace(report, val_metrics=_mean_metrics(outcomes, "val_"))
+        if regular or (every and state.round == self.spec.settings.rounds):
+            outcomes = self.outcomes(state.model(), "val", "adv")
+            val = mean_score(outcomes)
+            report = replace(report, val_metrics=mean_metrics(outcomes, "val_"))
         self.checkpoint = self.checkpoint._replace(last=state, last_val=val)
         if regular:
             self.checkpoint = self.checkpoint.with_last_if_better()
@@ -85,83 +111,56 @@ class Training:
 
     def final_states(self) -> tuple[State, State]:
         """The last round and the chosen one, once the unseen users have joined."""
-        last, chosen = self._federation.with_unseen(self.last), self.chosen
+        last, chosen = self.with_unseen(self.last), self.chosen
         if chosen.round == last.round and not last.average:
             return last, last.model()
-        return last, self._federation.with_unseen(chosen)
+        return last, self.with_unseen(chosen)
 
-    def test(self, test_bns: Sequence[str | None], joined: State | None = None) -> FinalReport:
-        """Tests the chosen round with each BN. None is that of a method without dual BN."""
-        state = self.chosen
-        joined = joined or self._federation.with_unseen(state)
-        tests = {bn: self._test(joined, bn or "adv") for bn in test_bns}
-        alpha, notes, macs = self._federation.alpha(state), self._notes(state), self._counted_macs()
-        notes += sorted(
-            {n for test in tests.values() for each in test.outcomes for n in each.notes}
-        )
-        if is_reference(self._settings.method) and not macs:
-            notes.append("too few rounds followed the warm-up, so its MACs are only an estimate")
-        return FinalReport(state.round, tests, alpha, notes, macs)
+    def initial_state(self) -> State:
+        return initial_state(self.spec, self.users, self._start)[0]
 
-    def _counted_macs(self) -> tuple[int, int] | None:
-        """A built-in method's passes never vary, so the plan has its cost."""
-        spec, users = self._federation.spec, self._federation.users
-        if not is_reference(self._settings.method):
-            return None
-        forward = forward_macs(spec.network(), self._settings.image_size)
-        at_random = not overrides(spec.method, "select_users")
-        return counted_macs(self.last.work, self._settings, users, forward, at_random)
+    def run_round(self, state: State) -> tuple[State, RoundReport]:
+        start, server = time.perf_counter(), self._server(state)
+        state, updates = run_round(state, server, self._clients)
+        results = [each for update in updates for each in update.users.values()]
+        losses = {  # fmean sums exactly, so the users' order does not matter.
+            name: fmean(each.losses[name] for each in results if name in each.losses)
+            for name in sorted({name for each in results for name in each.losses})
+        }
+        seconds, in_epochs = time.perf_counter() - start, sum(each.seconds for each in results)
+        return state, RoundReport(state.round, seconds, losses, None, in_epochs, server.logged)
 
-    def _test(self, state: State, test_bn: str) -> Tested:
-        val = self.checkpoint.with_last_if_better().best_val
-        if val and test_bn != "adv":
-            val = _mean(self._federation.evaluate(state, "val", test_bn))
-        outcomes = self._federation.outcomes(state, "test", test_bn)
-        scores, seen, users = [each.score for each in outcomes], self._federation.users, []
-        worst = [percent(each.worst) for each in outcomes if each.worst is not None]
-        for user, score in zip([*seen, *self._federation.unseen], scores, strict=True):
-            role = "unseen" if user.id >= len(seen) else "AT" if user.at else "ST"
-            who = user.id, user.domain, role, len(user.train), len(user.test)
-            kept = sum(array.nbytes for array in self.last.kept.get(user.id, {}).values())
-            steps = user.attack_steps(self._settings)
-            users.append(UserReport(*who, *score, steps, kept, worst[user.id]))
-        others, unseen = {"worst_ra": fmean(worst[: len(seen)])}, None
-        others |= balanced_scores(seen, outcomes) | _mean_metrics(outcomes[: len(seen)])
-        others |= _mean_metrics(outcomes[len(seen) :], "unseen_")
-        if self._federation.unseen:
-            others["unseen_worst_ra"] = fmean(worst[len(seen) :])
-            unseen = _mean(scores[len(seen) :])
-        return Tested(val, _mean(scores[: len(seen)]), users, unseen, outcomes, others)
+    def with_unseen(self, state: State) -> State:
+        """For the test alone. No round goes on from it."""
+        if not self.unseen:
+            return state
+        return join(self.spec, self.users, self.unseen, state, self._names, self._clients)
 
-    def _notes(self, state: State) -> list[str]:
-        """Where the tested model is not what its settings suggest."""
-        federation, settings = self._federation, self._settings
-        method, own = federation.spec.method, is_reference(settings.method)
-        notes, sources = [], state.sources(federation.users)
-        at_users = sum(user.at for user in federation.users)
-        ignored = ignored_settings(method, settings, at_users, len(federation.users) - at_users)
-        calibrates = not ignored & {"lambda", "warmup_rounds"} and settings.lambda_ > 0
-        if method.dual_bn and not sources:
-            lost = "nothing was transferred, lambda counted as 0 and " if method.propagates else ""
-            notes.append(f"no AT user had trained, so {lost}evaluation used the clean BN")
-        elif calibrates and state.round <= max(settings.warmup_rounds, 1):
-            notes.append("the tested round came before any calibration, so lambda had no effect")
-        if own and method.dual_bn and sources and (blank := self._blank_adv_bn(state)):
-            notes.append(f"{blank} users' adversarial BN was never trained or received")
-        if method.local_bn and (untrained := len(federation.users) - len(state.trained)):
-            notes.append(f"{untrained} users had not trained, and were tested with untrained BN")
-        for role in ROLES if own else ():
-            if self.last.work[f"{role}.images"] and not self.last.work[f"{role}.backward"]:
-                notes.append(f"after the warm-up, no {role.upper()} user's logits got a gradient")
-        return notes
+    def outcomes(self, state: State, split: Literal["val", "test"], test_bn: str) -> list[Outcome]:
+        """Each user's, on their own images and with their own model. Unseen users have no say in
+        validation."""
+        users = [*self.users, *self.unseen] if split == "test" else self.users
+        method, local, sources = self.spec.method, state.local, state.sources(self.users)
+        if test_bn == "adv-uniform" and method.propagates:
+            targets = [user.id for user in users if not user.at]
+            local = propagate_uniformly(self._names.bn_layers, local, sources, targets)
+        bn: Statistics = "adv" if method.dual_bn and test_bn != "clean" and sources else "clean"
+        ids = stand_ins(users, local) if split == "test" else [user.id for user in users]
+        spread = (place * (len(users) - 1) // (EXAMPLES - 1) for place in range(EXAMPLES))
+        shown = {ids[k] for k in spread if split == "test"}
+        tasks = [
+            EvalTask(k, getattr(users[k], split), local[k], bn, split, k in shown)
+            for k in dict.fromkeys(ids)
+        ]
+        broadcast = Broadcast.of(self.spec, state.shared, state.round, self._names.frozen)
+        found = dict(self._clients.map(broadcast, tasks))
+        return [found[k] if k == u else found[k]._replace(example=None) for u, k in enumerate(ids)]
 
-    def _blank_adv_bn(self, state: State) -> int:
-        """A method may neither train nor propagate it."""
-        initial = self._federation.initial_state()
-        names = [name for name in initial.shared | initial.local[0] if name.endswith(".adv_var")]
-        blank = (
-            all(((state.shared | state.local[k])[n] == start[n]).all() for n in names)
-            for k in state.trained
-            for start in [initial.shared | initial.local[k]]
-        )
-        return sum(blank) if names else 0
+    def alpha(self, state: State) -> Alpha | None:
+        """The weights that gave the ST users their BN_a, if any did."""
+        sources, method = state.sources(self.users), self.spec.method
+        if state.alpha is None and method.propagates and mixes_as_fedrbn(method):
+            server = self._server(state)  # Checkpoints of releases up to 0.4 lack them.
+            server.propagate(state, sources, self._targets)
+            state = server.end(state)
+        return None if state.alpha is None else Alpha(self._targets, sources, state.alpha)

@@ -17,8 +17,8 @@ from benchmarks.speed import JOBS, Turn, _table
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import User as OurUser
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models import registry
 from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.kernels.inner_layers import traced_layers
@@ -63,7 +63,7 @@ def test_the_serial_loop_trains_the_products_model(values, monkeypatch):
         Handling(inner_layers=traced_layers(architecture())),
         shuffle=False,
     )
-    ours = run_rounds(Federation(spec, users, client), 2)
+    ours = run_rounds(Trainer(spec, users, client), 2)
 
     monkeypatch.setattr(torch, "randperm", torch.arange)
     monkeypatch.setattr(torch.Tensor, "uniform_", lambda tensor, *_: tensor.zero_())

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from fedrbn_ray import api
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.methods.base import drawn
 
 EXAMPLES = {"similarity": "Wasserstein", "median": "Median", "scaffold": "Scaffold"}
@@ -30,7 +30,7 @@ def product(name, **values):
     values |= {"batch_size": BATCH, "attack_steps": STEPS, "warmup_rounds": 1}
     settings = make_settings(method=reference(name), **values)
     spec = TrialSpec(without_start(settings), toy_net, shuffle=False)
-    federation, net = Federation(spec, USERS, Client(DATASET)), toy_net()
+    federation, net = Trainer(spec, USERS, Client(DATASET)), toy_net()
     first = federation.initial_state()
     for key, parameter in net.named_parameters():
         parameter.data = torch.tensor((first.shared | first.local[0])[key])

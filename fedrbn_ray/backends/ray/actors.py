@@ -13,16 +13,7 @@ from fedrbn_ray.backends.ray.pulse import Pulse, start_pulse
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.client import Accumulator, Client
 from fedrbn_ray.federated.exact_sum import added
-from fedrbn_ray.federated.messages import (
-    AttackTask,
-    Broadcast,
-    EvalTask,
-    JoinTask,
-    TrainTask,
-    Update,
-    UserUpdate,
-)
-from fedrbn_ray.federated.reports import AttackResult, Outcome
+from fedrbn_ray.federated.messages import Broadcast, T, Task, TrainTask, Update, UserUpdate
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.runs.records import Placement
 from fedrbn_ray.utils.plugins import OwnCode
@@ -44,7 +35,7 @@ class ClientActor(Client):
                 self._open = key, self.begin(replace(broadcast, frozen=frozen))
             self._open[1].train(tasks)
 
-    def hand_in(self) -> tuple[dict[int, UserUpdate], Update]:
+    def submit(self) -> tuple[dict[int, UserUpdate], Update]:
         """As two objects, so that the sums can stay on this node for now."""
         assert self._open is not None
         (_, accumulator), self._open = self._open, None
@@ -55,23 +46,9 @@ class ClientActor(Client):
     def add_up(self, *sums: Update) -> Update:
         return Update(added(s.partial_sum for s in sums), {}, added(s.drift for s in sums))
 
-    def scores(
-        self, sent: Broadcast, frozen: Arrays, tasks: Sequence[EvalTask]
-    ) -> dict[int, Outcome]:
+    def run(self, sent: Broadcast, frozen: Arrays, tasks: Sequence[Task[T]]) -> list[tuple[int, T]]:
         with explained():
-            return self.evaluate(replace(sent, frozen=frozen), tasks)
-
-    def estimates(
-        self, sent: Broadcast, frozen: Arrays, tasks: Sequence[JoinTask]
-    ) -> dict[int, Arrays]:
-        with explained():
-            return self.estimate_bn(replace(sent, frozen=frozen), tasks)
-
-    def attacks(
-        self, sent: Broadcast, frozen: Arrays, tasks: Sequence[AttackTask]
-    ) -> list[AttackResult]:
-        with explained():
-            return list(self.attack(replace(sent, frozen=frozen), tasks))
+            return list(self.map(replace(sent, frozen=frozen), tasks))
 
     def start(self) -> tuple[Placement, Pulse]:
         return self._placement(), start_pulse()
@@ -85,7 +62,7 @@ class ClientActor(Client):
             cpus=held.get("CPU", 0),
             gpus=held.get("GPU", 0),
             gpu_ids=[str(gpu) for gpu in ray.get_gpu_ids()],
-            device=self._device.type,
-            device_name=device_name(self._device),
+            device=self.device.type,
+            device_name=device_name(self.device),
             threads=torch.get_num_threads(),
         )

@@ -33,7 +33,7 @@ from fedrbn_ray.backends.trial import RunContext
 from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset
-from fedrbn_ray.federated.messages import Clients
+from fedrbn_ray.federated.messages import Executor
 from fedrbn_ray.models.footprint import Footprint
 from fedrbn_ray.runs.records import Observer, Trial
 from fedrbn_ray.runs.writer import RunWriter
@@ -141,7 +141,7 @@ class RayBackend(Backend):
     @contextmanager
     def clients(
         self, sizing: Sizing, models: Sequence[str], needs: Needs | None = None
-    ) -> Iterator[Clients]:
+    ) -> Iterator[Executor]:
         own, patience = OwnCode.of(models), self._launch.frozen_after
         with self._scaler(sizing, needs) as scaler:
             quota = (lambda: scaler.look(1).actors) if scaler else None

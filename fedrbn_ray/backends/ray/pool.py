@@ -20,16 +20,7 @@ from fedrbn_ray.backends.ray.nodes import live_nodes
 from fedrbn_ray.backends.ray.pulse import Pulse, Watch
 from fedrbn_ray.backends.sizing import Sizing, chunks, room_for
 from fedrbn_ray.datasets.dataset import Dataset
-from fedrbn_ray.federated.messages import (
-    AttackTask,
-    Broadcast,
-    EvalTask,
-    JoinTask,
-    TrainTask,
-    Update,
-    UserUpdate,
-)
-from fedrbn_ray.federated.reports import AttackResult, Outcome
+from fedrbn_ray.federated.messages import Broadcast, T, Task, TrainTask, Update, UserUpdate
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.runs.records import Placement
 from fedrbn_ray.utils.grouping import grouped
@@ -47,11 +38,11 @@ class _Member:
     bundle: int
     actor: Any
     starting: "ray.ObjectRef[tuple[Placement, Pulse]] | None"
-    losses: int  # Of its predecessors, since one of them last handed in work.
+    losses: int  # Of its predecessors, since one of them last submitted work.
     placement: Placement | None = None
     pulse: Pulse | None = None
     work: str = ""
-    sums: Any = None  # Those that it handed in last, in its node's object store.
+    sums: Any = None  # Those that it submitted last, in its node's object store.
 
 
 class _Part(NamedTuple):
@@ -65,8 +56,8 @@ def _node(member: _Member) -> str:
     return member.placement.node
 
 
-def _users(tasks: Sequence[TrainTask | EvalTask | JoinTask | AttackTask]) -> str:
-    ids = (task.user if isinstance(task, AttackTask) else task.user.id for task in tasks)
+def _users(tasks: Sequence[TrainTask | Task[Any]]) -> str:
+    ids = (task.user if isinstance(task, Task) else task.user.id for task in tasks)
     return f"users {listed([str(k) for k in sorted(ids)], 4)}"
 
 
@@ -143,31 +134,24 @@ class ActorPool:
                     updates.append(replace(ray.get(part.sums), users=part.users))
         return updates
 
-    def evaluate(self, broadcast: Broadcast, tasks: Sequence[EvalTask]) -> dict[int, Outcome]:
-        answers = self._assign("scores", broadcast, tasks, self._chunks(tasks))
-        return {k: each for _, outcomes in answers for k, each in deepcopy(outcomes).items()}
-
-    def estimate_bn(self, broadcast: Broadcast, tasks: Sequence[JoinTask]) -> dict[int, Arrays]:
-        answers = self._assign("estimates", broadcast, tasks, self._chunks(tasks))
-        return {k: each for _, estimates in answers for k, each in deepcopy(estimates).items()}
-
-    def attack(self, broadcast: Broadcast, tasks: Sequence[AttackTask]) -> Iterator[AttackResult]:
-        """One task at a time, as each may take minutes and is worth saving."""
-        singly = [[k] for k in range(len(tasks))]
-        for _, results in self._assign("attacks", broadcast, tasks, singly):
-            yield from results
+    def map(
+        self, broadcast: Broadcast, tasks: Sequence[Task[T]], singly: bool = False
+    ) -> Iterator[tuple[int, T]]:
+        assigned = [[k] for k in range(len(tasks))] if singly else self._chunks(tasks)
+        for _, results in self._assign("run", broadcast, tasks, assigned):
+            yield from deepcopy(results)
 
     def close(self) -> None:
         while self._members:  # A handle that outlived this could be cut off as it is deleted.
             ray.kill(self._members.pop().actor)
 
-    def _chunks(self, tasks: Sequence[TrainTask | EvalTask | JoinTask]) -> list[list[int]]:
+    def _chunks(self, tasks: Sequence[TrainTask | Task[Any]]) -> list[list[int]]:
         return chunks([task.cost for task in tasks], max(1, len(self.placements())))
 
     def _assign(
         self, call: str, broadcast: Broadcast, tasks: Sequence[Any], assigned: list[list[int]]
     ) -> Iterator[tuple[_Member, Any]]:
-        """A call that answers None leaves its work in the actor, until `hand_in` hands it in."""
+        """A call that answers None leaves its work in the actor, until `submit` returns it."""
         # Once, however many actors read them.
         stored = ray.put(replace(broadcast, frozen={})), self._stored_frozen(broadcast.frozen)
         queue = deque(assigned)
@@ -183,7 +167,7 @@ class ActorPool:
                     member.work = f"round {broadcast.round}, {_users(work)}"
                     calls[getattr(member.actor, call).remote(*stored, work)] = member
                 elif member in held:  # At once, while the others still train.
-                    users, member.sums = member.actor.hand_in.options(num_returns=2).remote()
+                    users, member.sums = member.actor.submit.options(num_returns=2).remote()
                     calls[users] = member
             if answered := self._wait(calls):
                 del held[answered[0]]
@@ -270,7 +254,7 @@ class ActorPool:
         if self._device != (placement.device, placement.threads):
             raise RuntimeError(
                 "CUDA works for only some of the client actors, so the result would depend on "
-                "where each user ran; mend those nodes, or pass --gpus-per-actor 0"
+                "where each user ran; fix the CUDA driver there, or pass --gpus-per-actor 0"
             )
         member.starting, member.placement, member.pulse = None, placement, pulse
 

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import load_dataset, make_settings, run_rounds, same, toy_federation
+from support import load_dataset, make_settings, run_rounds, same, scores_of, toy_federation
 from torch import nn
 from torch.testing import assert_close
 
@@ -13,10 +13,10 @@ from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.federated.augmentation import AUGMENTATIONS
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.model_checks import forward_macs, model_facts
 from fedrbn_ray.federated.plain_loop import compare_with_plain_loop
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models.alexnet import _AdaptiveAveragePool
 from fedrbn_ray.utils.errors import InputError
 
@@ -115,14 +115,14 @@ def test_augmentation_is_seeded_and_touches_training_only():
     state = run_rounds(first, 1)
     assert same(state.shared, run_rounds(second, 1).shared)
     assert not same(state.shared, run_rounds(plain, 1).shared)
-    assert first.evaluate(state, "test") == plain.evaluate(state, "test")
+    assert scores_of(first, state, "test") == scores_of(plain, state, "test")
 
 
 def test_alexnet_learns_from_photos(photos):
     shutil.rmtree(photos / "art")
     values = {"image_size": 64, "users_per_domain": 1, "attack_steps": 1, "val_ratio": 0.1}
     settings, dataset = make_settings(preset="domainnet", **values), load_dataset(photos, 64)
-    server = Federation(
+    server = Trainer(
         TrialSpec.of(settings, 3), make_users(dataset.domains, settings), Client(dataset)
     )
     state, first = server.run_round(server.initial_state())

@@ -17,7 +17,7 @@ from support import make_settings, same, toy_data
 
 from fedrbn_ray import api
 from fedrbn_ray.experiments.preparing import Models
-from fedrbn_ray.federated.federation import initial_state
+from fedrbn_ray.federated.training import initial_state
 from fedrbn_ray.utils.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

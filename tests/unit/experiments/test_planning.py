@@ -1,7 +1,7 @@
 """From settings to trials, and from a machine to actors."""
 
 import pytest
-from support import flat, load_dataset, make_trials, run_rounds
+from support import flat, load_dataset, make_trials, run_rounds, scores_of
 
 from fedrbn_ray.backends.sizing import Needs, Node, Sizing, chunks, longest, resized, size_trials
 from fedrbn_ray.config.launch import Launch
@@ -11,8 +11,8 @@ from fedrbn_ray.datasets.loading import list_data
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.experiments.planning import without_too_large
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models.footprint import Footprint
 from fedrbn_ray.utils.errors import InputError
 
@@ -94,9 +94,9 @@ def test_merged_points_would_have_given_the_same_bits_alone(digits, tmp_path):
 
     def outcome(settings, bn):
         users = make_users(dataset.domains, settings)
-        server = Federation(TrialSpec.of(settings, 10), users, Client(dataset))
+        server = Trainer(TrialSpec.of(settings, 10), users, Client(dataset))
         state = run_rounds(server, 2)
-        return [a.tobytes() for a in flat(state).values()], server.evaluate(state, "test", bn)
+        return [a.tobytes() for a in flat(state).values()], scores_of(server, state, "test", bn)
 
     trials = make_trials(points, dataset.domains, 10)
     assert len(trials) < len(points) / 2

@@ -11,6 +11,7 @@ from support import (
     propagate,
     run_rounds,
     same,
+    scores_of,
     scoring,
     toy_data,
     toy_federation,
@@ -22,9 +23,10 @@ from torch.nn.functional import cross_entropy
 from fedrbn_ray.federated import batches
 from fedrbn_ray.federated.batches import batch_sizes
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
-from fedrbn_ray.federated.messages import Broadcast, EvalTask
+from fedrbn_ray.federated.messages import Broadcast
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.tasks import EvalTask
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models.digit_net import digit_net
 from fedrbn_ray.utils.errors import DivergedError
 
@@ -55,7 +57,7 @@ def test_who_owns_bn(method, local, shared):
 def test_a_local_epoch_is_plain_sgd():
     dataset, users = toy_data(sizes=[10], at=[])
     settings = make_settings(method="fatavg", batch_size=4, lr=0.3)
-    server = Federation(TrialSpec(settings, toy_net, shuffle=False), users, Client(dataset))
+    server = Trainer(TrialSpec(settings, toy_net, shuffle=False), users, Client(dataset))
     initial = server.initial_state()
     state, report = server.run_round(initial)
     losses = report.losses
@@ -92,8 +94,8 @@ class FreshClientPerUser(Client):
     def train(self, broadcast, tasks):
         return [Client(self._dataset).train(broadcast, [task])[0] for task in reversed(tasks)]
 
-    def evaluate(self, broadcast, tasks):
-        return {t.user.id: Client(self._dataset).evaluate(broadcast, [t])[t.user.id] for t in tasks}
+    def map(self, broadcast, tasks):
+        return (next(Client(self._dataset).map(broadcast, [task])) for task in tasks)
 
 
 class Counting(nn.Module):
@@ -119,7 +121,7 @@ def test_nothing_depends_on_how_users_are_grouped(method):
     ]
     first, second = (run_rounds(server, 3) for server in servers)
     assert same(flat(first), flat(second))
-    assert servers[0].evaluate(first, "test") == servers[1].evaluate(second, "test")
+    assert scores_of(servers[0], first, "test") == scores_of(servers[1], second, "test")
     assert first.local[0]["2.calls"] != first.local[1]["2.calls"]
 
 
@@ -143,7 +145,7 @@ def test_nor_does_the_score_of_a_network_that_draws_noise():
         toy_federation(data, lambda: nn.Sequential(toy_net(), Noisy()), clients)
         for clients in (Client, FreshClientPerUser)
     ]
-    first, second = (server.evaluate(server.initial_state(), "test") for server in servers)
+    first, second = (scores_of(server, server.initial_state(), "test") for server in servers)
     assert first == second
 
 
@@ -184,8 +186,8 @@ def test_without_at_users_fedrbn_is_fatbn():
     servers = [toy_federation(toy_data(at=()), method=method) for method in ("fedrbn", "fatbn")]
     fedrbn, fatbn = (run_rounds(server, 3) for server in servers)
     assert same(fedrbn.shared, fatbn.shared)
-    assert servers[0].evaluate(fedrbn, "test") == servers[0].evaluate(fedrbn, "test", "clean")
-    assert servers[0].evaluate(fedrbn, "test") == servers[1].evaluate(fatbn, "test")
+    assert scores_of(servers[0], fedrbn, "test") == scores_of(servers[0], fedrbn, "test", "clean")
+    assert scores_of(servers[0], fedrbn, "test") == scores_of(servers[1], fatbn, "test")
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -195,10 +197,10 @@ def test_evaluation_changes_no_statistic_or_weight(method):
     state, client = run_rounds(server, 2), Client(dataset)
     for user in users:
         before = state.shared | state.local[user.id]
-        task = EvalTask(user, state.local[user.id], "test", "adv")
-        client.evaluate(Broadcast(server.spec, state.shared, 2), [task])
+        task = EvalTask(user.id, user.test, state.local[user.id], "adv", "test")
+        next(client.map(Broadcast(server.spec, state.shared, 2), [task]))
         assert same(client._network(server.spec).read(before), before)
-    server.evaluate(state, "val")
+    scores_of(server, state, "val")
     assert same(
         flat(server.run_round(state)[0]), flat(run_rounds(toy_federation(method=method), 3))
     )
@@ -209,7 +211,7 @@ def test_scores_use_each_users_own_images_and_the_model_that_is_attacked(bn):
     dataset, users = data = toy_data(held_out=100)
     server = toy_federation(data, epsilon=0.05)
     state = run_rounds(server, 6)
-    scores = server.evaluate(state, "test", bn)
+    scores = scores_of(server, state, "test", bn)
     f = server.spec.network()
     for user, score in zip(users, scores, strict=True):
         f.load(f.place(state.shared | state.local[user.id]))
@@ -242,4 +244,4 @@ def test_divergence_is_an_error_and_never_a_score():
     state = run_rounds(server, 1)
     broken = replace(state, shared=state.shared | {"fc2.bias": np.full(3, np.nan)})
     with pytest.raises(DivergedError, match="predictions are not finite"):
-        server.evaluate(broken, "test")
+        scores_of(server, broken, "test")

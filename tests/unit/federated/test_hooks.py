@@ -9,9 +9,9 @@ from torch.testing import assert_close
 from fedrbn_ray.api import FedRBN, Method
 from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.cost import round_cost
+from fedrbn_ray.federated.final_test import final_test
 from fedrbn_ray.federated.model_checks import forward_macs
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.federated.training import Training
 from fedrbn_ray.methods.registry import method_class
 from fedrbn_ray.utils import plugins
 from fedrbn_ray.utils.errors import DivergedError, InputError
@@ -27,11 +27,10 @@ def using():
     plugins.forget("test:Method")
 
 
-def run_whole(federation):
-    training = Training(federation)
+def run_whole(training):
     while not training.finished:
         training.step()
-    return training.test(["adv"])
+    return final_test(training, ["adv"])
 
 
 def test_a_users_hooks_come_in_order_and_indices_name_the_images(using):

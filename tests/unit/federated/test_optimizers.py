@@ -15,8 +15,8 @@ from torch.testing import assert_close
 from fedrbn_ray import api
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.runs.reader import StoredRun
 
 
@@ -25,7 +25,7 @@ def test_one_user_trains_as_an_ordinary_loop_does(momentum, decay, every_fast_pa
     dataset, users = toy_data(sizes=(8,), at=())
     values = {"momentum": momentum, "weight_decay": decay, "lr_schedule": "cosine", "lr": 0.04}
     settings = make_settings(method="fatavg", batch_size=4, rounds=3, local_epochs=2, **values)
-    server = Federation(TrialSpec(settings, toy_net, shuffle=False), users, Client(dataset))
+    server = Trainer(TrialSpec(settings, toy_net, shuffle=False), users, Client(dataset))
     net, start = toy_net(), server.initial_state().shared
     weights = dict(net.named_parameters())
     for name, weight in weights.items():

@@ -9,8 +9,8 @@ from support import SHARED, make_settings, needs_shared, run_rounds, scoring, to
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models.handling import Handling
 
 pytestmark = needs_shared("oracle.npz")
@@ -69,7 +69,7 @@ def test_matches_the_released_code(oracle, case, paths, request, record_property
         handling=Handling(plain=paths == "plain"),
     )
     client = Client(dataset)
-    state = run_rounds(Federation(spec, users, client), 4)
+    state = run_rounds(Trainer(spec, users, client), 4)
 
     ours = {f"global/{name}": array for name, array in state.shared.items()}
     f = spec.network()

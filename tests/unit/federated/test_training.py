@@ -7,15 +7,15 @@ import pytest
 from support import run_rounds, same, toy_data, toy_federation
 
 from fedrbn_ray.federated.client import Client
+from fedrbn_ray.federated.final_test import final_test
 from fedrbn_ray.federated.reports import Outcome, Score
-from fedrbn_ray.federated.training import Training
 
 
-def train(server):
-    training, reports = Training(server), []
+def train(training):
+    reports = []
     while not training.finished:
         reports.append(training.step())
-    return training, reports, training.test(["adv"])
+    return training, reports, final_test(training, ["adv"])
 
 
 def outcome(score):
@@ -28,15 +28,13 @@ def scripted(asked):
     val = {2: Score(60, 40), 4: Score(50, 70), 5: Score(20, 90)}
 
     class Scripted(Client):
-        def evaluate(self, broadcast, tasks):
+        def map(self, broadcast, tasks):
             round_, split = broadcast.round, tasks[0].split
             asked.append((round_, split))
             return {
-                task.user.id: outcome(
-                    val[round_] if split == "val" else Score(round_, task.user.id**2)
-                )
+                task.user: outcome(val[round_] if split == "val" else Score(round_, task.user**2))
                 for task in tasks
-            }
+            }.items()
 
     return Scripted
 
@@ -79,14 +77,14 @@ def test_one_model_is_tested_with_each_bn():
     seen = {}
 
     class Spy(Client):
-        def evaluate(self, broadcast, tasks):
+        def map(self, broadcast, tasks):
             seen.setdefault(tasks[0].split, []).append((broadcast, tasks))
-            return super().evaluate(broadcast, tasks)
+            return super().map(broadcast, tasks)
 
     training, _, final = train(toy_federation(clients=Spy, rounds=3, eval_every=3, test_bn="clean"))
     assert [tasks[0].bn for _, tasks in seen["val"]] == ["adv"]  # Whatever is tested later.
     seen.clear()
-    training.test(["clean", "adv-uniform", "adv"])
+    final_test(training, ["clean", "adv-uniform", "adv"])
     assert [tasks[0].bn for _, tasks in seen["test"]] == ["clean", "adv", "adv"]
     assert [tasks[0].bn for _, tasks in seen["val"]] == ["clean", "adv"]
     assert all(same(broadcast.shared, training.chosen.shared) for broadcast, _ in seen["test"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from pandas.testing import assert_frame_equal
 from safetensors.numpy import load_file
-from support import make_settings, propagate, run_rounds, toy_data, toy_federation
+from support import make_settings, propagate, run_rounds, scores_of, toy_data, toy_federation
 
 from fedrbn_ray import api
 from fedrbn_ray.datasets.dataset import Domain
@@ -107,7 +107,7 @@ def test_under_fedrbn_they_receive_adversarial_statistics_by_similarity():
     # Their images are dark, and more like user 2's than user 0's.
     assert np.allclose(ours[0]["bn1.adv_mean"], state.local[2]["bn1.adv_mean"], atol=1e-4)
     assert len(federation.outcomes(joined, "test", "adv-uniform")) == 6
-    assert len(federation.evaluate(joined, "val")) == 4
+    assert len(scores_of(federation, joined, "val")) == 4
 
 
 class Remembering(FedRBN):

@@ -23,10 +23,10 @@ from support import (
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.experiments.dry_step import DrySteps
 from fedrbn_ray.federated.client import Client
+from fedrbn_ray.federated.final_test import final_test
 from fedrbn_ray.federated.model_checks import model_facts
 from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.federated.training import Training
 from fedrbn_ray.reporting.report import write_report
 from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.utils import plugins
@@ -189,10 +189,11 @@ def test_a_snapshot_stays_as_it_was_and_is_counted():
 
 
 def test_testing_on_an_untouched_bn_is_noted():
-    (
-        training := Training(toy_federation(method="own_code:Unpropagated", rounds=1, image_size=8))
-    ).step()
-    assert training.test(["adv"]).notes == ["2 users' adversarial BN was never trained or received"]
+    training = toy_federation(method="own_code:Unpropagated", rounds=1, image_size=8)
+    training.step()
+    assert final_test(training, ["adv"]).notes == [
+        "2 users' adversarial BN was never trained or received"
+    ]
 
 
 def test_methods_of_one_name_are_told_apart():

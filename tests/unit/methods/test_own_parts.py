@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from folders import printed, without_figures
-from support import ROOT, flat, run_rounds, same, toy_data, toy_federation
+from support import ROOT, flat, run_rounds, same, scores_of, toy_data, toy_federation
 from torch.testing import assert_close
 
 from fedrbn_ray import api
@@ -59,7 +59,7 @@ def test_a_broken_update_reaches_the_aggregator(value):
     federation = toy_federation(aggregator=f"{PARTS}:median", **values)
     state = run_rounds(federation, 3)
     assert all(np.abs(array).max() < 100 for array in flat(state).values())
-    assert len(federation.evaluate(state, "test")) == 4
+    assert len(scores_of(federation, state, "test")) == 4
     with pytest.raises(DivergedError):
         run_rounds(toy_federation(**values), 1)
 

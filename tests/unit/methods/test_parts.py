@@ -10,6 +10,7 @@ from support import (
     make_trials,
     run_rounds,
     same,
+    scores_of,
     toy_data,
     toy_federation,
 )
@@ -146,7 +147,7 @@ def test_evaluations_attack_is_trainings_unless_given_and_evaluate_repeats_it(va
 def test_evaluations_attack_changes_the_scores_alone():
     federations = toy_federation(), toy_federation(eval_epsilon=0.9, eval_attack_steps=9)
     states = [run_rounds(each, 1) for each in federations]
-    usual, harsh = (each.evaluate(states[0], "test") for each in federations)
+    usual, harsh = (scores_of(each, states[0], "test") for each in federations)
     assert same(*map(flat, states)) and [s.sa for s in usual] == [s.sa for s in harsh]
     assert sum(s.ra for s in harsh) < sum(s.ra for s in usual)
     assert "less than epsilon" in plan(eval_step_size=0.001).notes[0]

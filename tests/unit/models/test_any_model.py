@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import OneEach, flat, make_settings, run_rounds, same, toy_data
+from support import OneEach, flat, make_settings, run_rounds, same, scores_of, toy_data
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -17,9 +17,9 @@ from benchmarks.baselines.any_model import PlainLoop, largest_difference
 from fedrbn_ray.experiments.dry_step import DrySteps
 from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.federated.client import Client
-from fedrbn_ray.federated.federation import Federation
 from fedrbn_ray.federated.model_checks import model_facts
 from fedrbn_ray.federated.spec import TrialSpec
+from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models.interface import Preprocess
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.normalization import NORMALIZATIONS
@@ -43,7 +43,7 @@ def in_float64(spec):
 
 
 def trained(spec, clients=Client):
-    return run_rounds(Federation(spec, DATA[1], clients(DATA[0])), 2)
+    return run_rounds(Trainer(spec, DATA[1], clients(DATA[0])), 2)
 
 
 def off_the_plain_loop(spec, forward=lambda module, x: module(2 * x - 1)):
@@ -154,11 +154,9 @@ def test_the_same_layers_behind_another_interface_have_the_same_bits(name):
 def test_a_layer_that_merges_scores_as_its_twin_and_its_frozen_weight_stays():
     scores, states = [], []
     for name in ("lora", "lora_apart"):
-        federation = Federation(
-            prepared(name, "fatbn", local_epochs=3).spec, DATA[1], Client(DATA[0])
-        )
+        federation = Trainer(prepared(name, "fatbn", local_epochs=3).spec, DATA[1], Client(DATA[0]))
         states.append(state := run_rounds(federation, 3))
-        scores.append(federation.evaluate(state, "train"))
+        scores.append(scores_of(federation, state, "train"))
         start = federation.initial_state().shared
         assert state.shared["mix.weight"].tobytes() == start["mix.weight"].tobytes()
     assert scores[0] == scores[1] and states[0].shared["mix.lora_B"].any()

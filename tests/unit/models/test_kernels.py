@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import flat, run_rounds, toy_data, toy_federation, toy_net
+from support import flat, run_rounds, scores_of, toy_data, toy_federation, toy_net
 from torch import nn
 from torch.nn.functional import conv2d, cross_entropy
 from torch.testing import assert_close
@@ -79,7 +79,7 @@ def test_whole_rounds_of_every_method(method, every_fast_path):
     ]
     ours, plain = (run_rounds(server, 3) for server in servers)
     assert_close(flat(ours), flat(plain), rtol=0, atol=1e-9)
-    assert servers[0].evaluate(ours, "test") == servers[1].evaluate(plain, "test")
+    assert scores_of(servers[0], ours, "test") == scores_of(servers[1], plain, "test")
 
 
 def calibration_step(f, x, y):

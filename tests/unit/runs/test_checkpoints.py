@@ -11,7 +11,7 @@ from numpy.testing import assert_equal
 from support import ROOT, flat, same, toy_federation
 
 from fedrbn_ray.config.catalogue import METHODS
-from fedrbn_ray.federated.training import Training
+from fedrbn_ray.federated.final_test import final_test
 from fedrbn_ray.runs import checkpoint_file, checkpoints
 from fedrbn_ray.runs.checkpoint_file import DamagedError, read_checkpoint
 from fedrbn_ray.runs.checkpoints import Checkpoints
@@ -25,9 +25,10 @@ def every_round_is_saved(monkeypatch):
 
 
 def go(path, stop=None, notices=None, fingerprint="f", **values):
-    server = toy_federation(**{"image_size": 8, "rounds": 7, "eval_every": 2} | values)
-    saved = Checkpoints(Folder(path), ".", server.spec.settings, fingerprint)
-    training = Training(server, saved.load(([] if notices is None else notices).append))
+    training = toy_federation(**{"image_size": 8, "rounds": 7, "eval_every": 2} | values)
+    saved = Checkpoints(Folder(path), ".", training.spec.settings, fingerprint)
+    notify = ([] if notices is None else notices).append
+    training.checkpoint = saved.load(notify) or training.checkpoint
     while not training.finished and training.last.round != stop:
         training.step()
         saved.save(training.checkpoint, training.finished)
@@ -37,7 +38,7 @@ def go(path, stop=None, notices=None, fingerprint="f", **values):
 def assert_same_trial(first, second):
     assert same(flat(first.last), flat(second.last))
     assert same(flat(first.chosen), flat(second.chosen))
-    assert_equal(first.test([None]).tests, second.test([None]).tests)
+    assert_equal(final_test(first, [None]).tests, final_test(second, [None]).tests)
 
 
 def files(path):
@@ -59,7 +60,7 @@ def test_an_extended_trial_forgets_that_its_old_last_round_was_validated(tmp_pat
         score = checkpoint_file.Score(50 - abs(state.round - 3.1), 50)
         return [SimpleNamespace(score=score, metrics={})] * len(server.users)
 
-    monkeypatch.setattr("fedrbn_ray.federated.federation.Federation.outcomes", outcomes)
+    monkeypatch.setattr("fedrbn_ray.federated.training.Trainer.outcomes", outcomes)
     assert go(tmp_path, rounds=3).chosen.round == 3
     assert go(tmp_path, rounds=3).chosen.round == 3
     assert go(tmp_path, rounds=7).chosen.round == 4
