@@ -16,7 +16,7 @@ from fedrbn_ray.experiments.run import run_experiment
 from fedrbn_ray.federated.reports import FinalReport, RoundReport, Score, UserReport
 from fedrbn_ray.federated.reports import Tested as Scores
 from fedrbn_ray.reporting.results import gather
-from fedrbn_ray.reporting.tables import print_tables
+from fedrbn_ray.reporting.tables.kinds import print_tables
 from fedrbn_ray.runs.layout import WEIGHTS
 from fedrbn_ray.runs.records import Placement
 from fedrbn_ray.runs.writer import RunWriter

@@ -20,7 +20,7 @@ from fedrbn_ray.datasets.layouts.given import store_given
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.experiments.search import Search, check_search
 from fedrbn_ray.reporting.results import gather
-from fedrbn_ray.reporting.tables import TABLES, print_tables
+from fedrbn_ray.reporting.tables.kinds import TABLES, print_tables
 from fedrbn_ray.runs.layout import LOG, MANIFEST, REPORT, REPORT_FILES
 from fedrbn_ray.runs.lock import sole_writer
 from fedrbn_ray.runs.manifest import parse_manifest, provenance

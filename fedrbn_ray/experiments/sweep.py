@@ -20,10 +20,10 @@ from fedrbn_ray.experiments.planning import Planner, without_too_large
 from fedrbn_ray.experiments.reuse import Conditions, Match, find_matches, take_over
 from fedrbn_ray.experiments.search import Search
 from fedrbn_ray.federated.reports import RoundReport
-from fedrbn_ray.reporting.formats import print_table
 from fedrbn_ray.reporting.labels import images_text, macs_text
 from fedrbn_ray.reporting.progress import Progress
-from fedrbn_ray.reporting.summary import trial_table
+from fedrbn_ray.reporting.tables.summary import trial_table
+from fedrbn_ray.reporting.tables.table import print_table
 from fedrbn_ray.runs.layout import LOG
 from fedrbn_ray.runs.manifest import data_facts
 from fedrbn_ray.runs.reader import StoredRun

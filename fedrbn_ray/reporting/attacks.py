@@ -8,9 +8,9 @@ from rich.console import Console
 
 from fedrbn_ray.config.evaluation import HUGE_EPSILON
 from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.reporting.charts import SCORES, legend, look, panels, styled
 from fedrbn_ray.reporting.corruptions import named_rows
-from fedrbn_ray.reporting.formats import Table, print_table
+from fedrbn_ray.reporting.figures.charts import SCORES, legend, look, panels, styled
+from fedrbn_ray.reporting.tables.table import Table, print_table
 from fedrbn_ray.runs.files import Row
 from fedrbn_ray.utils.text import printable
 

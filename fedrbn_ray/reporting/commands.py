@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedrbn_ray.reporting.choosing import Pairs, give_names
-from fedrbn_ray.reporting.fonts import font_warnings
+from fedrbn_ray.reporting.figures.fonts import font_warnings
 from fedrbn_ray.reporting.report import picture_files, pictures_of, replace_files, write_report
 from fedrbn_ray.reporting.results import Results, gather
-from fedrbn_ray.reporting.tables import TABLES, print_tables, table_text
+from fedrbn_ray.reporting.tables.kinds import TABLES, print_tables, table_text
 from fedrbn_ray.runs.layout import REPORT, REPORT_FILES
 from fedrbn_ray.runs.store import Folder
 from fedrbn_ray.utils.errors import InputError

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.datasets.loading import list_data
 from fedrbn_ray.datasets.photos import decode_all
-from fedrbn_ray.reporting.formats import Table, print_table
+from fedrbn_ray.reporting.tables.table import Table, print_table
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import write_output
 from fedrbn_ray.utils.terminal import make_console

@@ -9,8 +9,8 @@ from fedrbn_ray.config.domains import from_column, from_unseen_column, quoted
 from fedrbn_ray.config.schema import BUILTIN, OWN, Settings
 from fedrbn_ray.config.wording import scoring_text, value_text
 from fedrbn_ray.datasets.users import cuts
-from fedrbn_ray.reporting.formats import GUESS
 from fedrbn_ray.reporting.results import AT_SETTING, Configuration, varied
+from fedrbn_ray.reporting.tables.table import GUESS
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import listed
 

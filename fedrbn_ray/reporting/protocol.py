@@ -6,7 +6,6 @@ from dataclasses import replace
 from fedrbn_ray.config.attack import REACH
 from fedrbn_ray.config.schema import ONLY_IF, OWN, Settings
 from fedrbn_ray.config.wording import scoring_text, value_text
-from fedrbn_ray.reporting.formats import Table
 from fedrbn_ray.reporting.labels import (
     at_place,
     at_text,
@@ -17,6 +16,7 @@ from fedrbn_ray.reporting.labels import (
     unseen_domains,
 )
 from fedrbn_ray.reporting.results import Configuration, measures
+from fedrbn_ray.reporting.tables.table import Table
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import listed
 

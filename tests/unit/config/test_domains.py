@@ -18,8 +18,8 @@ from fedrbn_ray.config.domains import from_column, parse_selection, quoted, sele
 from fedrbn_ray.config.request import Request
 from fedrbn_ray.config.spaces import builtin_spaces, load_space, parse_space
 from fedrbn_ray.reporting.labels import at_place, at_share
-from fedrbn_ray.reporting.published import column_of
 from fedrbn_ray.reporting.results import gather
+from fedrbn_ray.reporting.tables.published import column_of
 from fedrbn_ray.utils.errors import InputError
 
 PADDED, COMMAS = ["01", "02", "03"], ["a,b", "a", "b"]

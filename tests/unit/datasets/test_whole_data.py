@@ -17,7 +17,7 @@ from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.reporting.report import pictures_of
 from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.reporting.samples import samples
-from fedrbn_ray.reporting.tables import TABLES, table_text
+from fedrbn_ray.reporting.tables.kinds import TABLES, table_text
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.utils.errors import InputError
 

@@ -25,7 +25,7 @@ from fedrbn_ray.federated.algorithm import backward
 from fedrbn_ray.federated.cost import round_cost
 from fedrbn_ray.federated.model_checks import forward_macs, model_facts
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.reporting.published import published
+from fedrbn_ray.reporting.tables.published import published
 
 
 def cost(at_users, forward=1, **values):
@@ -73,7 +73,7 @@ def test_paper_macs_gives_column_t(benchmark, pool, images, tolerance, record_pr
 
 @needs_shared("published.csv")
 def test_the_published_figures_are_the_papers():
-    ours = ROOT / "fedrbn_ray/reporting/published.csv"
+    ours = ROOT / "fedrbn_ray/reporting/tables/published.csv"
     assert ours.read_bytes() == (SHARED / "published.csv").read_bytes()
 
 

@@ -13,7 +13,7 @@ from support import ROOT
 
 from fedrbn_ray import api
 from fedrbn_ray.reporting.commands import read
-from fedrbn_ray.reporting.tables import TABLES, table_text
+from fedrbn_ray.reporting.tables.kinds import TABLES, table_text
 from fedrbn_ray.utils.errors import InputError
 
 SMALL = {"rounds": 3, "warmup_rounds": 1, "attack_steps": 1, "image_size": 8, "batch_size": 8}

@@ -132,7 +132,7 @@ def test_the_heat_map_shows_the_stored_weights(sweep):
 @pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("analysis/*.py")))
 def test_every_analysis_script_gives_its_table_or_figure(sweep, script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [script, str(sweep)])
-    monkeypatch.setattr("fedrbn_ray.reporting.charts._MOST_FIGURES", 1)
+    monkeypatch.setattr("fedrbn_ray.reporting.figures.charts._MOST_FIGURES", 1)
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(str(ROOT / "analysis" / script), run_name="__main__")
     output = capsys.readouterr().out

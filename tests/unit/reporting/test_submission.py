@@ -8,11 +8,11 @@ import pytest
 from folders import Dictated, printed
 from matplotlib.text import Text
 
-from fedrbn_ray.reporting import charts, fonts
 from fedrbn_ray.reporting.commands import read
+from fedrbn_ray.reporting.figures import charts, fonts
 from fedrbn_ray.reporting.protocol import setup_text
 from fedrbn_ray.reporting.report import FIGURES, pictures_of, write_report
-from fedrbn_ray.reporting.tables import TABLES, table_text
+from fedrbn_ray.reporting.tables.kinds import TABLES, table_text
 
 AWKWARD = ("a_b&50%", "[a]--b <i>$#{\\}~^|*", "Ünï β")
 FORTY = [f"hospital_{number:02}" for number in range(40)]

@@ -6,7 +6,7 @@ from folders import Dictated, printed
 
 from fedrbn_ray.config.catalogue import DOMAINS
 from fedrbn_ray.reporting.results import gather
-from fedrbn_ray.reporting.tables import TABLES, table_text
+from fedrbn_ray.reporting.tables.kinds import TABLES, table_text
 
 AWKWARD = ("=1+1", "[a]_b & <i>%$#{\\}~^|*")
 DIGITS = {"domains": DOMAINS["digits"], "images": (7430, 1860), "preset": "digits"}

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from fedrbn_ray.reporting.attack_table import attack_table, corruption_table
-from fedrbn_ray.reporting.comparisons import comparison_tables
-from fedrbn_ray.reporting.formats import Table, print_table, to_csv, to_markdown
-from fedrbn_ray.reporting.latex import to_latex
-from fedrbn_ray.reporting.paper_tables import ablation_table, benchmark_table
 from fedrbn_ray.reporting.protocol import with_protocol
 from fedrbn_ray.reporting.results import Configuration, Results
-from fedrbn_ray.reporting.summary import evaluation_table, summary_table
-from fedrbn_ray.reporting.user_tables import domain_table, unseen_table, user_table
+from fedrbn_ray.reporting.tables.attacks import attack_table, corruption_table
+from fedrbn_ray.reporting.tables.comparisons import comparison_tables
+from fedrbn_ray.reporting.tables.latex import to_latex
+from fedrbn_ray.reporting.tables.paper import ablation_table, benchmark_table
+from fedrbn_ray.reporting.tables.summary import evaluation_table, summary_table
+from fedrbn_ray.reporting.tables.table import Table, print_table, to_csv, to_markdown
+from fedrbn_ray.reporting.tables.users import domain_table, unseen_table, user_table
 from fedrbn_ray.utils.text import printable
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, LogLocator, NullLocator
 
-from fedrbn_ray.reporting import charts
-from fedrbn_ray.reporting.charts import SCORES, Chart, draw_spreads
+from fedrbn_ray.reporting.figures import charts
+from fedrbn_ray.reporting.figures.charts import SCORES, Chart, draw_spreads
 from fedrbn_ray.reporting.labels import at_domains, at_place, at_share, at_text, variant_names
 from fedrbn_ray.reporting.results import Configuration, by_at_setting
 from fedrbn_ray.utils.grouping import grouped

@@ -5,8 +5,6 @@ from math import inf
 from typing import Any
 
 from fedrbn_ray.config.catalogue import benchmark_of
-from fedrbn_ray.reporting import published as paper
-from fedrbn_ray.reporting.formats import Entry, Number, Table, config_score
 from fedrbn_ray.reporting.labels import (
     WORST_RA,
     at_share,
@@ -16,8 +14,10 @@ from fedrbn_ray.reporting.labels import (
     setting_texts,
     variant_names,
 )
-from fedrbn_ray.reporting.published import Row, column_of, row_of
 from fedrbn_ray.reporting.results import AT_SETTING, Configuration, measures, varied
+from fedrbn_ray.reporting.tables import published as paper
+from fedrbn_ray.reporting.tables.published import Row, column_of, row_of
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table, config_score
 from fedrbn_ray.utils.grouping import grouped
 
 _Labels = Callable[[Row, list[str]], list[str]]

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from fedrbn_ray.config.schema import TASK
 from fedrbn_ray.reporting.choosing import choose
-from fedrbn_ray.reporting.formats import Entry, Number, Table
 from fedrbn_ray.reporting.labels import at_text_over, attack_warnings, caveats, variant_names
 from fedrbn_ray.reporting.protocol import with_protocol
 from fedrbn_ray.reporting.results import Configuration, Results, SeedResult, over_unseen_domains
 from fedrbn_ray.reporting.samples import samples
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table
 from fedrbn_ray.reporting.uncertainty import Difference, Sample, difference, holm, weighted
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.grouping import grouped

@@ -6,7 +6,6 @@ from statistics import fmean
 
 from fedrbn_ray.config.wording import attack_text
 from fedrbn_ray.reporting.corruptions import corruptions_text
-from fedrbn_ray.reporting.formats import Entry, Number, Table, config_score
 from fedrbn_ray.reporting.labels import (
     WORST_RA,
     at_text,
@@ -15,8 +14,9 @@ from fedrbn_ray.reporting.labels import (
     method_name,
     variant_names,
 )
-from fedrbn_ray.reporting.published import departures, protocol
 from fedrbn_ray.reporting.results import Configuration, Spread
+from fedrbn_ray.reporting.tables.published import departures, protocol
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table, config_score
 from fedrbn_ray.utils.grouping import grouped
 
 _STEP = "(step 0.25ε) at ε=8/255"

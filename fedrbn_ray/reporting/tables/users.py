@@ -7,7 +7,6 @@ from statistics import fmean
 
 import pandas as pd
 
-from fedrbn_ray.reporting.formats import Entry, Table, config_score
 from fedrbn_ray.reporting.labels import (
     ROLES,
     at_text_over,
@@ -16,7 +15,8 @@ from fedrbn_ray.reporting.labels import (
     variant_names,
 )
 from fedrbn_ray.reporting.results import Configuration, Spread, measures, over_unseen_domains
-from fedrbn_ray.reporting.summary import setting_labels, shown_settings
+from fedrbn_ray.reporting.tables.summary import setting_labels, shown_settings
+from fedrbn_ray.reporting.tables.table import Entry, Table, config_score
 
 _Part = Callable[[pd.DataFrame, str], float]
 

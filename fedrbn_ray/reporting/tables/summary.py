@@ -5,7 +5,6 @@ from math import nan
 from typing import Any
 
 from fedrbn_ray.config.wording import scoring_text, value_text
-from fedrbn_ray.reporting.formats import Entry, Number, Table, config_score
 from fedrbn_ray.reporting.labels import (
     WORST_RA,
     at_text,
@@ -16,6 +15,7 @@ from fedrbn_ray.reporting.labels import (
 )
 from fedrbn_ray.reporting.protocol import protocol_text
 from fedrbn_ray.reporting.results import Configuration, SeedResult, Spread, measures, varied
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table, config_score
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.grouping import grouped
 

@@ -12,11 +12,11 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedrbn_ray.reporting import charts
-from fedrbn_ray.reporting.charts import Chart, draw_spreads
+from fedrbn_ray.reporting.figures import charts
+from fedrbn_ray.reporting.figures.charts import Chart, draw_spreads
 from fedrbn_ray.reporting.labels import at_text, variant_name, variant_names
 from fedrbn_ray.reporting.results import Configuration, by_at_setting, varied
-from fedrbn_ray.reporting.user_tables import role_spread
+from fedrbn_ray.reporting.tables.users import role_spread
 from fedrbn_ray.utils.grouping import grouped
 
 _CURVES = {

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fedrbn_ray.reporting.formats import Table
 from fedrbn_ray.reporting.labels import ROLES, method_name
+from fedrbn_ray.reporting.tables.table import Table
 from fedrbn_ray.utils.text import printable
 
 _GREEK = {char: unicodedata.name(char).split()[-1].lower() for char in "αβγδεηθκμνπρστφψω"}

@@ -1,0 +1,1 @@
+"""Every kind of figure, as PNG and PDF."""
