@@ -10,6 +10,7 @@ from fedrbn_ray.config.evaluation import HUGE_EPSILON
 from fedrbn_ray.config.wording import value_text
 from fedrbn_ray.reporting.corruptions import named_rows
 from fedrbn_ray.reporting.figures.charts import SCORES, legend, look, panels, styled
+from fedrbn_ray.reporting.labels import model_text
 from fedrbn_ray.reporting.tables.table import Table, print_table
 from fedrbn_ray.runs.files import Row
 from fedrbn_ray.utils.text import printable
@@ -74,5 +75,4 @@ def _percent(score: float | None) -> str:
 
 
 def _label(row: Row) -> str:
-    bn = "" if row["test_bn"] in (None, "adv") else f" ({row['test_bn']} BN)"
-    return f"{row['trial']}{bn}"
+    return model_text(row["trial"], row["test_bn"])

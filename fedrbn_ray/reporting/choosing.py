@@ -10,13 +10,14 @@ from fedrbn_ray.config.files import plain_key
 from fedrbn_ray.config.schema import OWN
 from fedrbn_ray.config.values import parse_real
 from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.reporting.labels import method_name
-from fedrbn_ray.reporting.results import Configuration, Name, Results, varied
+from fedrbn_ray.reporting.configurations import Configuration, Name, varied
+from fedrbn_ray.reporting.labels import SYMBOLS, method_name
+from fedrbn_ray.reporting.results import Results
 from fedrbn_ray.utils.errors import InputError, unknown
 from fedrbn_ray.utils.text import listed
 
 Pairs = Sequence[Sequence[str]]
-_SYMBOLS = {"λ": "lambda", "T": "temperature", "ε": "epsilon", "μ": "prox_mu"}
+_BY_SYMBOL = {symbol: name for name, symbol in SYMBOLS.items()}
 
 
 class Chosen(NamedTuple):
@@ -38,7 +39,7 @@ def choose(configs: Sequence[Configuration], words: str, flag: str) -> Chosen:
     for key, is_setting, value in terms:
         if not is_setting:
             key, value = "method", key
-        key = _SYMBOLS.get(key) or plain_key(key)
+        key = _BY_SYMBOL.get(key) or plain_key(key)
         if (key := key if key in known or OWN + key not in known else OWN + key) not in known:
             advice = f"the rows differ in {listed(varied(configs)) or 'nothing'}"
             raise InputError(f"{flag} has an {unknown('setting', key, known, advice)}")
@@ -76,10 +77,7 @@ def give_names(results: Results, names: Pairs) -> None:
     taken: dict[object, Configuration] = {}
     for config in results.configs:
         if config.name:
-            rest = (
-                v
-                for k, v in config.settings.items()
-                if k not in {"method", *config.name.stands_for}
-            )
+            told = {"method", *config.name.stands_for}
+            rest = (value for name, value in config.settings.items() if name not in told)
             if taken.setdefault((config.name.text, *rest), config) is not config:
                 raise InputError(f"--name gives two rows the one name {config.name.text!r}")

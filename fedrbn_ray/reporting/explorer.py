@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.reporting.labels import method_text
-from fedrbn_ray.reporting.results import (
+from fedrbn_ray.reporting.configurations import (
     MEASURES,
     Configuration,
-    Results,
     SeedResult,
     measures,
     varied,
 )
+from fedrbn_ray.reporting.labels import method_text, model_text
+from fedrbn_ray.reporting.results import Results
 
 _CURVES = {"val_ra": "validation RA", "val_sa": "validation SA", "clean_loss": "clean loss"}
 _SCORES = MEASURES | {"val_ra": "val RA", "val_sa": "val SA"}
@@ -51,9 +51,9 @@ def _trial(config: Configuration, number: int, seed: SeedResult, pictures: dict[
     )
     rounds, users = seed.rounds, seed.users[["user", "domain", "role", "ra", "sa"]]
     return {
-        "name": seed.trial + ("" if seed.test_bn in (None, "adv") else f" ({seed.test_bn} BN)"),
+        "name": model_text(seed.trial, seed.test_bn),
         "run": seed.run.name,
-        "status": "finished" if seed.result else seed.run.trials[seed.trial]["status"],
+        "status": "finished" if seed.result else seed.entry["status"],
         "settings": settings | {"method": method_text(config), "seed": str(number)},
         "scores": {text: value for text, value in scores if math.isfinite(value)},
         "testedRound": seed.result.get("tested_round"),

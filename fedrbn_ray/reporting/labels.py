@@ -9,8 +9,7 @@ from fedrbn_ray.config.domains import from_column, from_unseen_column, quoted
 from fedrbn_ray.config.schema import BUILTIN, OWN, Settings
 from fedrbn_ray.config.wording import scoring_text, value_text
 from fedrbn_ray.datasets.users import cuts
-from fedrbn_ray.reporting.results import AT_SETTING, Configuration, varied
-from fedrbn_ray.reporting.tables.table import GUESS
+from fedrbn_ray.reporting.configurations import AT_SETTING, Configuration, varied
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import listed
 
@@ -31,8 +30,9 @@ _METHODS = {
     "fedrbn-own": "FedRBN-own",
 }
 WORST_RA = "Worst RA: right when clean, under RA's attack, and under one on the nearest classes."
+GUESS = "†"
 ROLES = ("AT", "ST", "unseen")
-_SYMBOLS = {"lambda": "λ", "temperature": "T", "epsilon": "ε", "prox_mu": "μ"}
+SYMBOLS = {"lambda": "λ", "temperature": "T", "epsilon": "ε", "prox_mu": "μ"}
 
 
 def macs_text(macs: float) -> str:
@@ -40,9 +40,13 @@ def macs_text(macs: float) -> str:
     return f"{macs / 10**exponent:.2f}e{exponent}"
 
 
+def model_text(trial: str, test_bn: str | None) -> str:
+    return trial if test_bn in (None, "adv") else f"{trial} ({test_bn} BN)"
+
+
 def setting_texts(config: Configuration, names: Collection[str]) -> list[str]:
     return [
-        f"{_SYMBOLS.get(name, name.removeprefix(OWN))}={value_text(name, value)}"
+        f"{SYMBOLS.get(name, name.removeprefix(OWN))}={value_text(name, value)}"
         for name, value in config.settings.items()
         if name in names and value is not None
     ]
@@ -67,6 +71,17 @@ def variant_name(config: Configuration, names: set[str], besides: Collection[str
         config, names - {"method", *AT_SETTING, *(name.stands_for if name else ())}
     )
     return " ".join([name.text if name else method_name(config.settings["method"]), *texts])
+
+
+def shown_settings(configs: Sequence[Configuration]) -> list[str]:
+    has_lambda = any(config.settings["lambda"] is not None for config in configs)
+    always = ["method", "lambda"] if has_lambda else ["method"]
+    return list(dict.fromkeys(always + varied(configs)))
+
+
+def setting_labels(config: Configuration, shown: list[str]) -> list[str]:
+    own = {"method": config.name.text} if config.name else {}
+    return [own.get(name) or value_text(name, config.settings[name]) for name in shown]
 
 
 def method_text(config: Configuration) -> str:
@@ -133,7 +148,7 @@ def images_text(data: Mapping[str, Any], trials: Sequence[Settings]) -> str:
         for kind, most in cuts(sizes["pool"], sizes.get("test", 0), settings).items():
             limits.setdefault(kind, set()).add(most)
     kinds = [f"{' or '.join(f'{n:,}' for n in sorted(limits[kind]))} {kind}" for kind in limits]
-    texts = [f"cut to {_and(kinds)} images a domain"] if kinds else []
+    texts = [f"cut to {joined(kinds, 'and')} images a domain"] if kinds else []
     side, sides = trials[0].image_size, sorted({*(data.get("sides") or ())})
     if sides and sides != [side]:
         texts.append(f"resized to {side} pixels a side from {' to '.join(map(str, sides))}")
@@ -146,11 +161,12 @@ def images_text(data: Mapping[str, Any], trials: Sequence[Settings]) -> str:
 
 def images_of(configs: Sequence[Configuration]) -> str:
     seeds = [next(iter(config.by_seed.values())) for config in configs]
-    return images_text(seeds[0].run.manifest["data"], [s.run.settings(s.trial) for s in seeds])
+    return images_text(configs[0].data, [seed.settings for seed in seeds])
 
 
-def _and(texts: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(texts[:-1]), texts[-1]]))
+def joined(texts: Sequence[str], word: str) -> str:
+    """Returns a list in words, such as `a, b or c`."""
+    return f" {word} ".join(filter(None, [", ".join(texts[:-1]), texts[-1]]))
 
 
 def study_text(*configs: Configuration) -> str:
@@ -180,9 +196,8 @@ def caveats(configs: Sequence[Configuration]) -> list[str]:
         if c.only_guesses and (majority := c.spread("majority_sa"))
     ]
     note = f"{GUESS} No better than always giving the commonest class, whose SA is in brackets: "
-    return [f"{note}{listed([*dict.fromkeys(guesses)], 6)}."] * bool(guesses) + _threat_notes(
-        configs
-    )
+    on_guesses = [f"{note}{listed([*dict.fromkeys(guesses)], 6)}."] if guesses else []
+    return on_guesses + _threat_notes(configs)
 
 
 def _threat_notes(configs: Sequence[Configuration]) -> list[str]:

@@ -1,22 +1,20 @@
 """How the results were made, in words: a table's caption, and a paper's paragraph on the set-up."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from fedrbn_ray.config.attack import REACH
 from fedrbn_ray.config.schema import ONLY_IF, OWN, Settings
 from fedrbn_ray.config.wording import scoring_text, value_text
+from fedrbn_ray.reporting.configurations import Configuration, measures
 from fedrbn_ray.reporting.labels import (
     at_place,
     at_text,
     caveats,
     images_of,
+    joined,
     method_text,
-    study_text,
     unseen_domains,
 )
-from fedrbn_ray.reporting.results import Configuration, measures
-from fedrbn_ray.reporting.tables.table import Table
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import listed
 
@@ -53,10 +51,8 @@ _AT_LOSSES = {
 
 
 def _either(texts: Iterable[object]) -> str:
-    *first, last = dict.fromkeys(map(str, texts))
-    if len(first) > 7:
-        return listed([*first, last], 7)
-    return f"{', '.join(first)} or {last}" if first else last
+    distinct = [*dict.fromkeys(map(str, texts))]
+    return listed(distinct, 7) if len(distinct) > 8 else joined(distinct, "or")
 
 
 def _count(texts: Iterable[object], noun: str) -> str:
@@ -106,12 +102,6 @@ def _tested_round(configs: Sequence[Configuration]) -> str:
     best = "the round with the best mean of validation RA and SA"
     rounds = (best if config.settings["eval_every"] else "the last round" for config in configs)
     return f"We test {_either(rounds)}."
-
-
-def with_protocol(table: Table, configs: Sequence[Configuration]) -> Table:
-    title = f"{table.title}: {study_text(*configs)}"
-    spreads = any("±" in text for row in table.texts for text in row[table.labels :])
-    return replace(table, title=title, protocol=protocol_text(configs, spreads))
 
 
 def setup_text(configs: Sequence[Configuration]) -> str:
@@ -240,9 +230,9 @@ def _testing(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
 
 
 def _software(configs: Sequence[Configuration]) -> str:
-    trials = [(s.run.trials[s.trial], s.run.manifest) for c in configs for s in c.finished]
-    packages = [trial.get("packages") or manifest["packages"] for trial, manifest in trials]
-    devices = [a.get("device_name") or a["device"] for t, _ in trials for a in t.get("actors", [])]
-    ours, torch = (_either(each[name] for each in packages) for name in ("fedrbn-ray", "torch"))
+    seeds = [seed for config in configs for seed in config.finished]
+    actors = (actor for seed in seeds for actor in seed.entry.get("actors", []))
+    devices = [actor.get("device_name") or actor["device"] for actor in actors]
+    ours, torch = (_either(s.packages[name] for s in seeds) for name in ("fedrbn-ray", "torch"))
     where = f" on {_either(devices)}" if devices else ""
     return f"The runs used fedrbn-ray {ours} and PyTorch {torch}{where}."

@@ -12,13 +12,14 @@ from pathlib import Path
 import jinja2
 
 from fedrbn_ray.config.wording import value_text
+from fedrbn_ray.reporting.configurations import varied
 from fedrbn_ray.reporting.explorer import explorer_data
 from fedrbn_ray.reporting.figures import sweep_figures, trial_figures
 from fedrbn_ray.reporting.figures.charts import Painter, Picture, paint
 from fedrbn_ray.reporting.figures.fonts import font_warnings
 from fedrbn_ray.reporting.labels import study_text
 from fedrbn_ray.reporting.protocol import setup_text
-from fedrbn_ray.reporting.results import Results, varied
+from fedrbn_ray.reporting.results import Results
 from fedrbn_ray.reporting.tables.kinds import TABLES, WRITERS, table_text
 from fedrbn_ray.reporting.tables.latex import beyond_pdflatex, escape, figure_float
 from fedrbn_ray.reporting.tables.table import Table, escape_markdown

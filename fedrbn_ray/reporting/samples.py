@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from fedrbn_ray.config.attack import Attack
 from fedrbn_ray.config.wording import attack_text
 from fedrbn_ray.federated.reports import Outcome
+from fedrbn_ray.reporting.configurations import MEASURES, SeedResult
 from fedrbn_ray.reporting.corruptions import corruptions_text
-from fedrbn_ray.reporting.results import MEASURES, SeedResult
 from fedrbn_ray.reporting.uncertainty import Sample, UserImages
 from fedrbn_ray.runs.jobs import Job
 from fedrbn_ray.utils.grouping import grouped

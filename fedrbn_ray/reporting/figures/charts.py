@@ -16,9 +16,9 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fedrbn_ray.reporting.configurations import Configuration, Spread
 from fedrbn_ray.reporting.figures.fonts import fonts_for
 from fedrbn_ray.reporting.labels import caveats, study_text, variant_names
-from fedrbn_ray.reporting.results import Configuration, Spread
 from fedrbn_ray.utils.text import printable
 
 SCORES = {"ra": "RA (%)", "sa": "SA (%)"}

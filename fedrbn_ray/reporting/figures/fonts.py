@@ -8,8 +8,8 @@ from typing import NamedTuple
 from matplotlib import font_manager
 from matplotlib.ft2font import FT2Font
 
+from fedrbn_ray.reporting.configurations import Configuration
 from fedrbn_ray.reporting.labels import variant_names
-from fedrbn_ray.reporting.results import Configuration
 from fedrbn_ray.utils.text import listed, printable
 
 _OURS = "DejaVu Sans"

@@ -6,29 +6,25 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, LogLocator, NullLocator
 
+from fedrbn_ray.reporting.configurations import Configuration, by_at_setting, finished
 from fedrbn_ray.reporting.figures import charts
 from fedrbn_ray.reporting.figures.charts import SCORES, Chart, draw_spreads
 from fedrbn_ray.reporting.labels import at_domains, at_place, at_share, at_text, variant_names
-from fedrbn_ray.reporting.results import Configuration, by_at_setting
 from fedrbn_ray.utils.grouping import grouped
 
 _AXES = {"lambda": "λ", "temperature": "the temperature T", "at_ratio": "the AT share"}
 _FILLS = ("none", "full", "left", "right", "top", "bottom")
 
 
-def _finished(study: Sequence[Configuration]) -> list[Configuration]:
-    return [config for config in study if config.finished]
-
-
 def propagation_figures(study: Sequence[Configuration], axis: str) -> Iterator[Chart]:
     """Against λ or the temperature, wherever there are both AT and ST users."""
-    for configs in by_at_setting(_finished(study)):
+    for configs in by_at_setting(finished(study)):
         if 0 < configs[0].at_users < configs[0].users:
             yield from _against(study, configs, axis, at_text(configs[0]))
 
 
 def at_ratio_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
-    for configs in grouped(_finished(study), lambda config: config.settings["at_domains"]):
+    for configs in grouped(finished(study), lambda config: config.settings["at_domains"]):
         less = ", less those with a budget of 0" if any(c.demoting_budgets for c in configs) else ""
         yield from _against(study, configs, "at_ratio", f"AT users in {at_place(configs[0])}{less}")
 
@@ -77,7 +73,7 @@ def _ticks(panel: Axes, values: set[float], log: bool) -> None:
 
 
 def at_domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
-    single = [c for c in _finished(study) if c.at_users and len(at_domains(c)) == 1]
+    single = [c for c in finished(study) if c.at_users and len(at_domains(c)) == 1]
     for configs in grouped(single, lambda config: (config.at_users, config.users)):
         domains = [domain for domain in configs[0].domains if [domain] in map(at_domains, configs)]
         if len(domains) < 2:
@@ -103,7 +99,7 @@ def at_domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
 
 
 def cost_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
-    configs = _finished(study)
+    configs = finished(study)
     if len(configs) < 2:
         return
     names = variant_names(configs)

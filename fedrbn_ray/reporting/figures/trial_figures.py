@@ -12,11 +12,15 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedrbn_ray.reporting.configurations import (
+    Configuration,
+    by_at_setting,
+    finished,
+    varied,
+)
 from fedrbn_ray.reporting.figures import charts
 from fedrbn_ray.reporting.figures.charts import Chart, draw_spreads
 from fedrbn_ray.reporting.labels import at_text, variant_name, variant_names
-from fedrbn_ray.reporting.results import Configuration, by_at_setting, varied
-from fedrbn_ray.reporting.tables.users import role_spread
 from fedrbn_ray.utils.grouping import grouped
 
 _CURVES = {
@@ -77,7 +81,7 @@ def learning_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
 
 
 def domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
-    for configs in by_at_setting([config for config in study if config.finished]):
+    for configs in by_at_setting(finished(study)):
         names, domains = variant_names(configs), configs[0].domains
         series, cut = charts.legible([[config] for config in configs])
         looks = dict(
@@ -105,7 +109,7 @@ def _by_domain(
         y = [row + charts.beside(place, len(looks)) for row in range(len(domains))]
         style = {"marker": look.marker, "color": look.colour, "zorder": 3}
         for role, (column, panel) in product(roles, axes.items()):
-            spreads = [role_spread(config, domain, role, column) for domain in domains]
+            spreads = [config.role_spread(domain, role, column) for domain in domains]
             draw_spreads(panel, y, spreads, in_rows=True, **style, **of(role))
         axes["ra"].plot([], [], linestyle="none", label=names[config], **style)
     for role in roles:

@@ -1,10 +1,18 @@
-"""Tables with a row for each method, and a column for each attack or corruption."""
+"""Tables of what `evaluate` found, with a row or a column for each attack or corruption."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import nan
 from statistics import fmean
+from typing import Any
 
 from fedrbn_ray.config.wording import attack_text
+from fedrbn_ray.reporting.configurations import (
+    Configuration,
+    SeedResult,
+    Spread,
+    most_seeds,
+)
 from fedrbn_ray.reporting.corruptions import corruptions_text
 from fedrbn_ray.reporting.labels import (
     WORST_RA,
@@ -12,36 +20,45 @@ from fedrbn_ray.reporting.labels import (
     attack_warnings,
     caveats,
     method_name,
+    setting_labels,
+    shown_settings,
     variant_names,
 )
-from fedrbn_ray.reporting.results import Configuration, Spread
-from fedrbn_ray.reporting.tables.published import departures, protocol
-from fedrbn_ray.reporting.tables.table import Entry, Number, Table, config_score
+from fedrbn_ray.reporting.tables.published import SFAT_NOTE, sfat_figures
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table, score
 from fedrbn_ray.utils.grouping import grouped
 
-_STEP = "(step 0.25ε) at ε=8/255"
 _CLEAN, _WORST = "clean", "worst RA"
-_SFAT_COLUMNS = (
-    _CLEAN,
-    "FGSM at ε=8/255",
-    f"PGD-20 {_STEP}",
-    f"CW-30 {_STEP}",
-    "AutoAttack at ε=8/255",
-)
-# Zhu et al., "Combating Exacerbated Heterogeneity for Robust Models in Federated Learning", 2023.
-_SFAT = {"fatavg": (58.13, 40.06, 32.56, 30.88, 29.17), "sfat": (63.36, 44.82, 37.14, 33.39, 31.66)}
-_CIFAR10 = [
-    "airplane",
-    "automobile",
-    "bird",
-    "cat",
-    "deer",
-    "dog",
-    "frog",
-    "horse",
-    "ship",
-    "truck",
-]
+
+
+def evaluation_table(study: Sequence[Configuration]) -> Table | None:
+    """What `evaluate` found, with a row for every configuration and attack."""
+    shown, seeds = shown_settings(study), most_seeds(study)
+    more = ["unseen_ra"] if any(config.unseen_users for config in study) else []
+    rows, numbers = [], dict[str, str]()
+    for config in study:
+        by_attack: dict[tuple[str, str], dict[SeedResult, Any]] = {}
+        for outcome in config.finished:
+            for text, row in outcome.evaluations:
+                by_attack.setdefault((text, row["test_samples"]), {})[outcome] = row
+        for attack, found in by_attack.items():
+            spreads = [Spread.of([r[s] for r in found.values()]) for s in ("ra", "sa", "worst_ra")]
+            first, *others = {row["worst_of"] for row in found.values()}
+            of = None if others or not first else numbers.setdefault(first, f"({len(numbers) + 1})")
+            ra, sa = (score(config, spread, seeds, attack) for spread in spreads[:2])
+            worst = score(config, spreads[2], seeds, attack, of) if of else None
+            unseen = (Spread.of([r.get(name, nan) for r in found.values()]) for name in more)
+            last = (score(config, spread, seeds, attack) for spread in unseen)
+            rows.append([*setting_labels(config, shown), *attack, ra, sa, worst, of, *last])
+    if not rows:
+        return None
+    sets = " ".join(f"{number} {attacks}." for attacks, number in numbers.items())
+    key = "Worst RA: images that are right and survive a whole set of attacks, if all seeds met it"
+    notes = [f"Test accuracy in percent. {key}. {sets}", *attack_warnings(study)]
+    title = "Other attacks, on the models from"
+    header = [*shown, "attack", "images a user", "RA", "SA", "worst RA", "of"]
+    header += ["unseen RA" for _ in more]
+    return Table(title, header, rows, notes=notes + caveats(study), labels=len(shown) + 1)
 
 
 def attack_table(study: Sequence[Configuration]) -> Table | None:
@@ -49,28 +66,25 @@ def attack_table(study: Sequence[Configuration]) -> Table | None:
     columns = list(dict.fromkeys(name for each in scores.values() for name in each))
     if len({*columns} - {_WORST}) < 3:  # The summary has as much.
         return None
-    names, seeds = variant_names(study), max(len(config.finished) for config in study)
+    names, seeds = variant_names(study), most_seeds(study)
     rows: list[list[Entry]] = []
     notes = ["Test accuracy in percent.", *[WORST_RA] * (_WORST in columns)]
     notes += [*attack_warnings(study), *caveats(study)]
     for config, found in scores.items():
-        ours = [config_score(config, Spread.of(found.get(name, [])), seeds) for name in columns]
+        ours = [score(config, Spread.of(found.get(name, [])), seeds) for name in columns]
         rows.append([names[config], at_text(config), "ours", *ours])
-        if (method := config.settings["method"]) in _SFAT and _follows_sfat(config):
-            theirs = dict(zip(_SFAT_COLUMNS, _SFAT[method], strict=True))
+        if theirs := sfat_figures(config):
             figures = [Number(f"{theirs[n]}", theirs[n]) if n in theirs else None for n in columns]
-            rows.append([method_name(method), at_text(config), "published", *figures])
-            notes.append(
-                "Published: Zhu et al., ICLR 2023, whose code trains on all 50,000 images and "
-                "chooses its round on the test set. We choose it on 1,000 that we hold out."
-            )
+            method = method_name(config.settings["method"])
+            rows.append([method, at_text(config), "published", *figures])
+            notes.append(SFAT_NOTE)
     header = ["method", "users", "source", *(name.replace(" at ε=", ", ε=") for name in columns)]
     return Table("Accuracy by attack", header, rows, notes=[*dict.fromkeys(notes)], labels=3)
 
 
 def corruption_table(study: Sequence[Configuration]) -> Table | None:
     """Each corruption, as the mean over its severities."""
-    names, seeds = variant_names(study), max(len(config.finished) for config in study)
+    names, seeds = variant_names(study), most_seeds(study)
     found: dict[tuple[Configuration, str], dict[str, list[float]]] = {}
     for config in study:
         for seed in config.finished:
@@ -84,7 +98,7 @@ def corruption_table(study: Sequence[Configuration]) -> Table | None:
     if not (texts := list(dict.fromkeys(text for each in found.values() for text in each))):
         return None
     body = [
-        [names[c], at_text(c), n, *(config_score(c, Spread.of(each[t]), seeds, n) for t in texts)]
+        [names[c], at_text(c), n, *(score(c, Spread.of(each[t]), seeds, n) for t in texts)]
         for (c, n), each in found.items()
     ]
     header = ["method", "users", "images a user", *["accuracy"] * len(texts)]
@@ -115,10 +129,3 @@ def _scores(config: Configuration) -> dict[str, list[float]]:
         for name, value in scores.items():
             found[name].append(value)
     return found
-
-
-def _follows_sfat(config: Configuration) -> bool:
-    data = config.classes, len(config.domains), config.smallest_pool, config.test_images
-    theirs = protocol(preset="cifar10-sfat", method=config.settings["method"])
-    own = {"method.k": 1, "method.local_bn": False}
-    return data == (_CIFAR10, 1, 50_000, 10_000) and not any(departures([config], theirs | own))

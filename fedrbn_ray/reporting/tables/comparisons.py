@@ -7,11 +7,16 @@ from typing import NamedTuple
 
 from fedrbn_ray.config.schema import TASK
 from fedrbn_ray.reporting.choosing import choose
+from fedrbn_ray.reporting.configurations import (
+    Configuration,
+    SeedResult,
+    finished,
+    over_unseen_domains,
+)
 from fedrbn_ray.reporting.labels import at_text_over, attack_warnings, caveats, variant_names
-from fedrbn_ray.reporting.protocol import with_protocol
-from fedrbn_ray.reporting.results import Configuration, Results, SeedResult, over_unseen_domains
+from fedrbn_ray.reporting.results import Results
 from fedrbn_ray.reporting.samples import samples
-from fedrbn_ray.reporting.tables.table import Entry, Number, Table
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table, with_protocol
 from fedrbn_ray.reporting.uncertainty import Difference, Sample, difference, holm, weighted
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.grouping import grouped
@@ -37,10 +42,9 @@ class _Line(NamedTuple):
 
 
 def comparison_tables(results: Results) -> list[Table]:
-    finished = [config for config in results.configs if config.finished]
     pairs = [pair for words in results.compared for pair in _asked(results.configs, *words)]
     if not results.compared:
-        pairs = list(_against_the_best(finished))
+        pairs = list(_against_the_best(finished(results.configs)))
     pairs = list({(frozenset((*a, *b))): (a, b) for a, b in pairs}.values())
     same_setting = grouped(pairs, lambda pair: pair[0][0].setting)
     return [table for each in same_setting if (table := _table(each, bool(results.compared)))]

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from rich.console import Console
 
-from fedrbn_ray.reporting.protocol import with_protocol
-from fedrbn_ray.reporting.results import Configuration, Results
-from fedrbn_ray.reporting.tables.attacks import attack_table, corruption_table
+from fedrbn_ray.reporting.configurations import Configuration
+from fedrbn_ray.reporting.results import Results
+from fedrbn_ray.reporting.tables.attacks import attack_table, corruption_table, evaluation_table
 from fedrbn_ray.reporting.tables.comparisons import comparison_tables
 from fedrbn_ray.reporting.tables.latex import to_latex
 from fedrbn_ray.reporting.tables.paper import ablation_table, benchmark_table
-from fedrbn_ray.reporting.tables.summary import evaluation_table, summary_table
-from fedrbn_ray.reporting.tables.table import Table, print_table, to_csv, to_markdown
+from fedrbn_ray.reporting.tables.summary import summary_table
+from fedrbn_ray.reporting.tables.table import Table, print_table, to_csv, to_markdown, with_protocol
 from fedrbn_ray.reporting.tables.users import domain_table, unseen_table, user_table
 from fedrbn_ray.utils.text import printable
 
@@ -28,7 +29,7 @@ def _for_each(
     ]
 
 
-TABLES: dict[str, Callable[[Results], list[Table]]] = {
+_MAKERS: dict[str, Callable[[Results], list[Table]]] = {
     "summary": lambda results: [table] if (table := summary_table(results.configs)) else [],
     "users": _for_each("studies", user_table),
     "unseen": _for_each("settings", unseen_table),
@@ -40,6 +41,8 @@ TABLES: dict[str, Callable[[Results], list[Table]]] = {
     "corruptions": _for_each("studies", corruption_table),
     "domains": _for_each("studies", domain_table),
 }
+# A report both prints and writes its tables, and the intervals are slow to compute.
+TABLES = {kind: lru_cache(1)(make) for kind, make in _MAKERS.items()}
 WRITERS: dict[str, Callable[[Table], str]] = {"csv": to_csv, "md": to_markdown, "tex": to_latex}
 
 

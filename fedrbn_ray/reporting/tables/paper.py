@@ -5,6 +5,13 @@ from math import inf
 from typing import Any
 
 from fedrbn_ray.config.catalogue import benchmark_of
+from fedrbn_ray.reporting.configurations import (
+    AT_SETTING,
+    Configuration,
+    measures,
+    most_seeds,
+    varied,
+)
 from fedrbn_ray.reporting.labels import (
     WORST_RA,
     at_share,
@@ -14,10 +21,9 @@ from fedrbn_ray.reporting.labels import (
     setting_texts,
     variant_names,
 )
-from fedrbn_ray.reporting.results import AT_SETTING, Configuration, measures, varied
 from fedrbn_ray.reporting.tables import published as paper
 from fedrbn_ray.reporting.tables.published import Row, column_of, row_of
-from fedrbn_ray.reporting.tables.table import Entry, Number, Table, config_score
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table, score
 from fedrbn_ray.utils.grouping import grouped
 
 _Labels = Callable[[Row, list[str]], list[str]]
@@ -60,7 +66,7 @@ def _table(
     shown = measures(configs) | ({"tera_macs": "T"} if kind == "benchmark" else {})
     headings = _headings(configs)
     columns = [column for column in headings if column in map(column_of, configs)]
-    seeds = max(len(config.finished) for config in configs)
+    seeds = most_seeds(configs)
     order = {row: place for place, row in enumerate(theirs)}
 
     rows: list[list[Entry]] = []
@@ -109,7 +115,7 @@ def _headings(configs: Sequence[Configuration]) -> dict[str, str]:
 
 def _ours(config: Configuration | None, measure: str, seeds: int) -> Entry:
     if config and measure != "tera_macs":
-        return config_score(config, config.spread(measure), seeds)
+        return score(config, config.spread(measure), seeds)
     if not (config and (macs := config.spread("paper_macs"))):
         return None
     tera = macs.mean / 1e12

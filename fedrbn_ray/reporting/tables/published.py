@@ -1,4 +1,4 @@
-"""The paper's figures (`published.csv`, from Hong et al.), and how its setting differs."""
+"""Published figures, such as Hong et al.'s in `published.csv`, and whether a run follows them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
@@ -11,10 +11,24 @@ from fedrbn_ray.config.catalogue import DOMAINS, benchmark_of
 from fedrbn_ray.config.domains import to_column
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.reporting.results import AT_SETTING, Configuration
+from fedrbn_ray.reporting.configurations import AT_SETTING, Configuration
 
-TITLES = {"digits": "Digits", "domainnet": "DomainNet"}
+_TITLES = {"digits": "Digits", "domainnet": "DomainNet"}
 _PAPER_CLASSES = 10
+
+# Zhu et al., "Combating Exacerbated Heterogeneity for Robust Models in Federated Learning", 2023.
+_SFAT = {
+    "clean": {"fatavg": 58.13, "sfat": 63.36},
+    "FGSM at ε=8/255": {"fatavg": 40.06, "sfat": 44.82},
+    "PGD-20 (step 0.25ε) at ε=8/255": {"fatavg": 32.56, "sfat": 37.14},
+    "CW-30 (step 0.25ε) at ε=8/255": {"fatavg": 30.88, "sfat": 33.39},
+    "AutoAttack at ε=8/255": {"fatavg": 29.17, "sfat": 31.66},
+}
+SFAT_NOTE = (
+    "Published: Zhu et al., ICLR 2023, whose code trains on all 50,000 images and chooses its "
+    "round on the test set. We choose it on 1,000 that we hold out."
+)
+_CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck"
 
 
 class Row(NamedTuple):
@@ -69,7 +83,7 @@ def comparison_notes(configs: Sequence[Configuration]) -> Iterator[str]:
             " Its 20% may have had AT users in three domains only, as its first figure suggests."
         )
         yield (
-            f"Published: Hong et al., AAAI 2023, on {TITLES[benchmark]}. "
+            f"Published: Hong et al., AAAI 2023, on {_TITLES[benchmark]}. "
             "The paper chose its round by another validation score, and its code departs from "
             "fedrbn-ray in other ways, which the latter's manual lists."
             + (caveat if benchmark == "digits" and "20%" in map(column_of, configs) else "")
@@ -81,23 +95,37 @@ def comparison_notes(configs: Sequence[Configuration]) -> Iterator[str]:
 def _differences(configs: Sequence[Configuration], benchmark: str) -> Iterator[str]:
     if configs[0].domains != list(DOMAINS[benchmark]):
         yield f"domains {', '.join(configs[0].domains)} vs {', '.join(DOMAINS[benchmark])}"
-    paper = protocol(preset=benchmark, threat_model="released")
+    paper = _protocol(preset=benchmark, threat_model="released")
     if len(configs[0].classes) != _PAPER_CLASSES:
         yield f"classes {len(configs[0].classes)} vs {_PAPER_CLASSES}"
-    if configs[0].smallest_pool < paper["pool_images"]:
-        yield f"smallest domain's pool {configs[0].smallest_pool} vs {paper['pool_images']}"
+    pool = min(domain["pool"] for domain in configs[0].data["domains"].values())
+    if pool < paper["pool_images"]:
+        yield f"smallest domain's pool {pool} vs {paper['pool_images']}"
     in_the_table = {*AT_SETTING, "method", "lambda", "test_bn", "weights"}
     if paper["normalize"] == "none" and all(c.settings["normalize"] == "none" for c in configs):
         in_the_table.add("threat_model")  # The two are the same on unscaled images.
-    yield from departures(configs, paper, in_the_table)
+    yield from _departures(configs, paper, in_the_table)
+
+
+def sfat_figures(config: Configuration) -> dict[str, float]:
+    """Returns SFAT's figures for this method by attack, if the data and the settings are its."""
+    method = config.settings["method"]
+    sizes = [(domain["pool"], domain.get("test")) for domain in config.data["domains"].values()]
+    is_cifar10 = (config.classes, sizes) == (_CIFAR10.split(), [(50_000, 10_000)])
+    if not (is_cifar10 and method in _SFAT["clean"]):
+        return {}
+    theirs = _protocol(preset="cifar10-sfat", method=method)
+    if any(_departures([config], theirs | {"method.k": 1, "method.local_bn": False})):
+        return {}
+    return {attack: figures[method] for attack, figures in _SFAT.items()}
 
 
 @cache
-def protocol(**flags: str) -> dict[str, Any]:
+def _protocol(**flags: str) -> dict[str, Any]:
     return resolve(dict(flags))[1][0].model_dump()
 
 
-def departures(
+def _departures(
     configs: Sequence[Configuration], paper: Mapping[str, Any], besides: Collection[str] = ()
 ) -> Iterator[str]:
     """How often we validate is no part of a protocol."""

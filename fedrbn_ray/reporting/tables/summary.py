@@ -1,39 +1,31 @@
 """Tables with a row for every configuration: its scores, or its cost."""
 
 from collections.abc import Mapping, Sequence
-from math import nan
-from typing import Any
 
-from fedrbn_ray.config.wording import scoring_text, value_text
+from fedrbn_ray.config.wording import scoring_text
+from fedrbn_ray.reporting.configurations import (
+    Configuration,
+    finished,
+    measures,
+)
 from fedrbn_ray.reporting.labels import (
     WORST_RA,
     at_text,
-    attack_warnings,
     caveats,
     macs_text,
+    setting_labels,
+    shown_settings,
     study_text,
 )
 from fedrbn_ray.reporting.protocol import protocol_text
-from fedrbn_ray.reporting.results import Configuration, SeedResult, Spread, measures, varied
-from fedrbn_ray.reporting.tables.table import Entry, Number, Table, config_score
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table, score
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.grouping import grouped
 
 
-def shown_settings(configs: Sequence[Configuration]) -> list[str]:
-    has_lambda = any(config.settings["lambda"] is not None for config in configs)
-    always = ["method", "lambda"] if has_lambda else ["method"]
-    return list(dict.fromkeys(always + varied(configs)))
-
-
-def setting_labels(config: Configuration, shown: list[str]) -> list[Entry]:
-    own = {"method": config.name.text} if config.name else {}
-    return [own.get(name) or value_text(name, config.settings[name]) for name in shown]
-
-
 def summary_table(configs: Sequence[Configuration]) -> Table | None:
     shown = shown_settings(configs)
-    configs = [config for config in configs if config.finished]
+    configs = finished(configs)
     if not configs:
         return None
     best = _best(configs)
@@ -51,7 +43,7 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
 
     rows = []
     for config in configs:
-        row = dict(zip(shown, setting_labels(config, shown), strict=True))
+        row: dict[str, Entry] = dict(zip(shown, setting_labels(config, shown), strict=True))
         if len(at_users) > 1:
             row["AT users"] = Number(f"{config.at_users}/{config.users}", config.at_users)
         if len(attacks) > 1:
@@ -59,7 +51,7 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
         if several_seeds:
             row["seeds"] = str(len(config.finished))
         row |= {
-            text: config_score(config, config.spread(n), len(config.finished))
+            text: score(config, config.spread(n), len(config.finished))
             for n, text in columns.items()
         }
         if validated:
@@ -111,36 +103,6 @@ def _best(configs: Sequence[Configuration]) -> list[Configuration]:
         if min(scores) < max(scores):
             best += [config for config in rivals if config.validation == max(scores)]
     return best
-
-
-def evaluation_table(study: Sequence[Configuration]) -> Table | None:
-    """What `evaluate` found, with a row for every configuration and attack."""
-    shown, seeds = shown_settings(study), max(len(config.finished) for config in study)
-    more = ["unseen_ra"] if any(config.unseen_users for config in study) else []
-    rows, numbers = [], dict[str, str]()
-    for config in study:
-        by_attack: dict[tuple[str, str], dict[SeedResult, Any]] = {}
-        for outcome in config.finished:
-            for text, row in outcome.evaluations:
-                by_attack.setdefault((text, row["test_samples"]), {})[outcome] = row
-        for attack, found in by_attack.items():
-            spreads = [Spread.of([r[s] for r in found.values()]) for s in ("ra", "sa", "worst_ra")]
-            first, *others = {row["worst_of"] for row in found.values()}
-            of = None if others or not first else numbers.setdefault(first, f"({len(numbers) + 1})")
-            ra, sa = (config_score(config, spread, seeds, attack) for spread in spreads[:2])
-            worst = config_score(config, spreads[2], seeds, attack, of) if of else None
-            unseen = (Spread.of([r.get(name, nan) for r in found.values()]) for name in more)
-            last = (config_score(config, spread, seeds, attack) for spread in unseen)
-            rows.append([*setting_labels(config, shown), *attack, ra, sa, worst, of, *last])
-    if not rows:
-        return None
-    sets = " ".join(f"{number} {attacks}." for attacks, number in numbers.items())
-    key = "Worst RA: images that are right and survive a whole set of attacks, if all seeds met it"
-    notes = [f"Test accuracy in percent. {key}. {sets}", *attack_warnings(study)]
-    title = "Other attacks, on the models from"
-    header = [*shown, "attack", "images a user", "RA", "SA", "worst RA", "of"]
-    header += ["unseen RA" for _ in more]
-    return Table(title, header, rows, notes=notes + caveats(study), labels=len(shown) + 1)
 
 
 def trial_table(trials: Sequence[Trial], done: Mapping[str, int]) -> Table:

@@ -11,12 +11,13 @@ import rich.table
 from rich import box
 from rich.console import Console, JustifyMethod
 
-from fedrbn_ray.reporting.results import Configuration, Spread
+from fedrbn_ray.reporting.configurations import Configuration, Spread
+from fedrbn_ray.reporting.labels import GUESS, study_text
+from fedrbn_ray.reporting.protocol import protocol_text
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import printable, to_cell
 
 _MOST_GROUPS = 6
-GUESS = "†"
 
 
 @dataclass(frozen=True)
@@ -34,23 +35,17 @@ class Number:
 Entry = str | Number | None  # None is a result that is missing.
 
 
-def score(spread: Spread | None, seeds: int, rivals: Hashable = None, mark: str = "") -> Entry:
-    """One that rests on fewer than the table's `seeds` says so."""
+def score(config: Configuration, spread: Spread | None, seeds: int, *within: object) -> Entry:
+    """Returns a table's entry, which says so if it rests on fewer than the table's `seeds`. It is
+    ranked among those with the same task and `within`, unless its model only guesses."""
     if spread is None:
         return None
-    form, rivals = (".4g", None) if spread.is_metric else (".1f", rivals)
+    form = ".4g" if spread.is_metric else ".1f"
     text = f"{spread.mean:{form}}" + ("" if spread.std is None else f" ± {spread.std:{form}}")
     text += f" (n={spread.seeds})" if spread.seeds < seeds else ""
-    return Number(text + mark, spread, rivals)
-
-
-def config_score(
-    config: Configuration, spread: Spread | None, seeds: int, *within: object
-) -> Entry:
-    """A model that only guesses is marked, and is never the best."""
     if config.only_guesses:
-        return score(spread, seeds, mark=GUESS)
-    return score(spread, seeds, (config.task, *within))
+        return Number(text + GUESS, spread)
+    return Number(text, spread, None if spread.is_metric else (config.task, *within))
 
 
 @dataclass(frozen=True)
@@ -121,6 +116,12 @@ class Table:
     @property
     def flat_header(self) -> list[str]:
         return [f"{g} {h}".strip() for g, h in zip(self.column_groups, self.header, strict=True)]
+
+
+def with_protocol(table: Table, configs: Sequence[Configuration]) -> Table:
+    title = f"{table.title}: {study_text(*configs)}"
+    spreads = any("±" in text for row in table.texts for text in row[table.labels :])
+    return replace(table, title=title, protocol=protocol_text(configs, spreads))
 
 
 def print_table(console: Console, table: Table) -> None:

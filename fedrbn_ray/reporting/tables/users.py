@@ -2,21 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from math import nan
 from statistics import fmean
 
 import pandas as pd
 
+from fedrbn_ray.reporting.configurations import (
+    Configuration,
+    Spread,
+    finished,
+    measures,
+    most_seeds,
+    over_unseen_domains,
+)
 from fedrbn_ray.reporting.labels import (
     ROLES,
     at_text_over,
     caveats,
+    setting_labels,
+    shown_settings,
     unseen_domains,
     variant_names,
 )
-from fedrbn_ray.reporting.results import Configuration, Spread, measures, over_unseen_domains
-from fedrbn_ray.reporting.tables.summary import setting_labels, shown_settings
-from fedrbn_ray.reporting.tables.table import Entry, Table, config_score
+from fedrbn_ray.reporting.tables.table import Entry, Table, score
 
 _Part = Callable[[pd.DataFrame, str], float]
 
@@ -35,9 +42,9 @@ _PARTS: dict[str, _Part] = {
 
 
 def user_table(study: Sequence[Configuration]) -> Table | None:
-    if not (configs := [config for config in study if config.finished]):
+    if not (configs := finished(study)):
         return None
-    seeds, rows, shown = max(len(config.finished) for config in configs), [], measures(configs)
+    seeds, rows, shown = most_seeds(configs), [], measures(configs)
     unseen = ["unseen"] if any(config.unseen_users for config in configs) else []
     all_labels = _labels([[config] for config in configs], variant_names(study))
     for config, labels in zip(configs, all_labels, strict=True):
@@ -52,7 +59,7 @@ def user_table(study: Sequence[Configuration]) -> Table | None:
                 for name, part in _PARTS.items()
             ]
             spreads += [config.spread(f"unseen_{column}") for _ in unseen]
-            row += [config_score(config, spread, seeds) for spread in spreads]
+            row += [score(config, spread, seeds) for spread in spreads]
         rows.append(row)
     parts = [*_PARTS, *unseen]
     header = ["method", "users"][: len(labels)]
@@ -82,14 +89,14 @@ def unseen_table(setting: Sequence[Configuration]) -> Table | None:
     mean, held_out = len(turns) > 1, any(config.settings["unseen_ratio"] for config in configs)
     sides = over_unseen_domains(configs)
     labels = _labels(sides, variant_names(configs, besides=["unseen_domains"]))
-    seeds, rows, shown = max(len(config.finished) for config in configs), [], measures(configs)
+    seeds, rows, shown = most_seeds(configs), [], measures(configs)
     for side, label in zip(sides, labels, strict=True):
         own = [[c for c in side if c.settings["unseen_domains"] == turn] for turn in turns]
         whole = [each[0] for each in own] if all(own) else []
         columns = [(each, True) for each in ([*own, whole] if mean else own)]
         columns += [(whole if unseen_domains(side[0]) else side, False)] if held_out else []
         scores = (
-            config_score(each[0], _unseen_mean(each, left_out, name), seeds) if each else None
+            score(each[0], _unseen_mean(each, left_out, name), seeds) if each else None
             for (each, left_out), name in product(columns, shown)
         )
         rows.append([*label, *scores])
@@ -118,22 +125,16 @@ def _unseen_mean(side: Sequence[Configuration], left_out: bool, column: str) -> 
     )
 
 
-def role_spread(config: Configuration, domain: str, role: str, column: str) -> Spread | None:
-    """The mean over a domain's users of that kind, spread over seeds."""
-    means = (seed.by_domain_and_role.get((domain, role)) for seed in config.finished)
-    return Spread.of([(each or {}).get(column, nan) for each in means], config.has_metric(column))
-
-
 def domain_table(study: Sequence[Configuration]) -> Table | None:
     shown, domains = shown_settings(study), study[0].domains
     scored = measures(study)
-    seeds = max(len(config.finished) for config in study)
-    rows = []
+    seeds = most_seeds(study)
+    rows: list[list[Entry]] = []
     for config in study:
         for role in ROLES:
-            spreads = [role_spread(config, d, role, name) for d in domains for name in scored]
+            spreads = [config.role_spread(d, role, name) for d in domains for name in scored]
             if any(spreads):
-                scores = (config_score(config, spread, seeds, role) for spread in spreads)
+                scores = (score(config, spread, seeds, role) for spread in spreads)
                 rows.append([*setting_labels(config, shown), role, *scores])
     if not rows:
         return None
