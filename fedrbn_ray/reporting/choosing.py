@@ -26,9 +26,10 @@ class Chosen(NamedTuple):
 
 
 def choose(configs: Sequence[Configuration], words: str, flag: str) -> Chosen:
-    """Or a name that the user has given."""
-    if named := [config for config in configs if config.name and config.name.text == words]:
-        return Chosen(named, frozenset())
+    """Returns the rows that the words fit, or that have them as the name that the user gave."""
+    named = [(c, c.name) for c in configs if c.name and c.name.text == words]
+    if named:
+        return Chosen([config for config, _ in named], named[0][1].stands_for)
     try:
         terms = [term.partition("=") for term in shlex.split(words)]
     except ValueError:

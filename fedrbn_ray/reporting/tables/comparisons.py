@@ -55,34 +55,45 @@ def _task(side: _Side) -> object:
     return side[0].values(sorted(TASK - {"seed", "unseen_domains"})), unseen == {"none"}
 
 
+def _same_versions(first: _Side, second: _Side) -> bool:
+    """Returns whether each file of the user's that both use is in one version. Otherwise an edit
+    would pass for an effect of what the rows are compared by."""
+    ours, theirs = first[0].versions, second[0].versions
+    return all(ours[file] == theirs[file] for file in ours.keys() & theirs.keys())
+
+
 def _against_the_best(configs: Sequence[Configuration]) -> Iterator[_Pair]:
-    for rivals in grouped(over_unseen_domains(configs), _task):
-        best = max(rivals, key=lambda side: fmean(config.validation or 0 for config in side))
-        yield from filter(None, (_common(best, side) for side in rivals if side is not best))
+    for sides in grouped(over_unseen_domains(configs), _task):
+        best = max(sides, key=lambda side: fmean(config.validation or 0 for config in side))
+        rivals = (side for side in sides if side is not best and _same_versions(best, side))
+        yield from filter(None, (_common(best, side) for side in rivals))
 
 
 def _asked(configs: Sequence[Configuration], first: str, second: str) -> list[_Pair]:
     """Rows meet those with the same users and attack, or the one row that is meant."""
-    ours, theirs = (
-        over_unseen_domains(c for c in choose(configs, words, "--compare").configs if c.finished)
-        for words in (first, second)
-    )
+    chosen = [choose(configs, words, "--compare") for words in (first, second)]
+    ours, theirs = (over_unseen_domains(finished(each.configs)) for each in chosen)
     if not (ours and theirs):
         raise InputError(f"--compare {second if ours else first!r} fits no row that has finished")
+    versions_named = all("version" in each.settings for each in chosen)
     pairs = []
     for side in ours:
         others = [each for each in theirs if each[0].settings["data"] == side[0].settings["data"]]
+        others = [each for each in others if versions_named or _same_versions(side, each)]
         alike = [each for each in others if _task(each) == _task(side)]
-        rivals = alike or (others if len(others) == 1 else [])
-        for each in (each for each in rivals if set(each) != set(side)):
-            pair = _common(side, each) or (
-                len(ours) == len(side) == len(each) == 1 and (side, each)
-            )
-            pairs += [pair] if pair else []
+        for each in alike or (others if len(others) == 1 else []):
+            if set(each) == set(side):
+                continue
+            if pair := _common(side, each):
+                pairs.append(pair)
+            elif len(ours) == len(side) == len(each) == 1:
+                pairs.append((side, each))
     if not pairs:
+        advice = ". To compare two versions of a file of yours, give version= in both"
         raise InputError(
             f"--compare finds no pair of {first!r} and {second!r}; they must be different rows on "
             "the same data, and have the same users and attack unless the second is a single row"
+            + (advice if any(side[0].versions for side in ours) else "")
         )
     return pairs
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import shutil
 
 import numpy as np
@@ -128,6 +129,26 @@ def test_other_seeds_are_paired_in_order_and_unseen_domains_are_averaged(tmp_pat
     assert "FATBN 11.0 ± 0.0 70.0 ± 0.0 13.0 ± 0.0 70.0 ± 0.0 12.0 ± 0.0 70.0 ± 0.0" in printed(
         turns.path, kind="unseen"
     )
+
+
+def test_rows_meet_across_versions_of_ones_code_only_if_both_are_named(tmp_path):
+    def with_model(digest, more):
+        run = Dictated(tmp_path / digest, "method: [fatbn, fatavg]", seeds=2)
+        file = run.finish_all(lambda s: 10 + more * len(s.method)) / "manifest.json"
+        manifest = json.loads(file.read_text())
+        for trial in manifest["trials"].values():
+            trial["code"] = {"mine.py:net": digest * 20}
+        file.write_text(json.dumps(manifest))
+        return run.path
+
+    both = with_model("a", 1), with_model("b", 3)
+    assert differences(*both, compare=[("fatavg", "fatbn")]) == [1, 3]
+    assert differences(*both) == [-1]
+    new, old = "fatbn version=bbbbbb", "fatbn version=aaaaaa"
+    assert differences(*both, compare=[(new, old)]) == [10]
+    assert differences(*both, names=[(new, "New"), (old, "Old")], compare=[("New", "Old")]) == [10]
+    with pytest.raises(InputError, match="give version= in both"):
+        rows(*both, compare=[(new, "fatbn")])
 
 
 @pytest.mark.parametrize(
