@@ -32,20 +32,13 @@ from fedrbn_ray.experiments.run import run_experiment
 from fedrbn_ray.federated.batches import as_tensors
 from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.methods.base import Method
+from fedrbn_ray.methods.baselines import FATBN, FATBNFGSM, MART, TRADES, FATAvg, FATAvgDBN, FATProx
 from fedrbn_ray.methods.calfat import CalFAT
-from fedrbn_ray.methods.fatavg import FATAvg
-from fedrbn_ray.methods.fatavg_dbn import FATAvgDBN
-from fedrbn_ray.methods.fatbn import FATBN
-from fedrbn_ray.methods.fatbn_carry import FATBNCarry
-from fedrbn_ray.methods.fatbn_carry_view import FATBNCarryView
-from fedrbn_ray.methods.fatbn_fgsm import FATBNFGSM
-from fedrbn_ray.methods.fatprox import FATProx
+from fedrbn_ray.methods.fatbn_carry import FATBNCarry, FATBNCarryView
 from fedrbn_ray.methods.fedrbn import FedRBN
 from fedrbn_ray.methods.fedrbn_own import FedRBNOwn
 from fedrbn_ray.methods.fedrob import FedRob
-from fedrbn_ray.methods.mart import MART
 from fedrbn_ray.methods.sfat import SFAT
-from fedrbn_ray.methods.trades import TRADES
 from fedrbn_ray.methods.views import ServerRound, Step, Updates, UserInfo, UserRound
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Observer, Trial

@@ -265,9 +265,7 @@ def _api_names() -> list[str]:
 
 
 def _built_in_methods() -> list[str]:
-    imports = (node for node in _module("api.py").body if isinstance(node, ast.ImportFrom))
-    files = {f"fedrbn_ray.methods.{name.replace('-', '_')}" for name in METHODS if name != "fedrbn"}
-    return [node.names[0].name for node in imports if node.module in files]
+    return sorted(where.partition(":")[2] for name, where in METHODS.items() if name != "fedrbn")
 
 
 def _api() -> Iterator[str]:

@@ -2,19 +2,27 @@
 
 from collections.abc import Collection
 
-from fedrbn_ray.utils.source import PACKAGE
-
 # "The first three domains" must mean the ones that it means in the paper.
 DOMAINS = {
     "digits": ("MNIST", "SVHN", "USPS", "SynthDigits", "MNIST_M"),
     "domainnet": ("real", "clipart", "infograph", "painting", "quickdraw", "sketch"),
 }
-_NO_METHODS = ("base", "losses", "parts", "registry", "views")
-METHODS = [
-    file.stem.replace("_", "-")
-    for file in sorted(PACKAGE.glob("methods/[a-z]*.py"))
-    if file.stem not in _NO_METHODS
-]
+METHODS = {
+    "calfat": "fedrbn_ray.methods.calfat:CalFAT",
+    "fatavg": "fedrbn_ray.methods.baselines:FATAvg",
+    "fatavg-dbn": "fedrbn_ray.methods.baselines:FATAvgDBN",
+    "fatbn": "fedrbn_ray.methods.baselines:FATBN",
+    "fatbn-carry": "fedrbn_ray.methods.fatbn_carry:FATBNCarry",
+    "fatbn-carry-view": "fedrbn_ray.methods.fatbn_carry:FATBNCarryView",
+    "fatbn-fgsm": "fedrbn_ray.methods.baselines:FATBNFGSM",
+    "fatprox": "fedrbn_ray.methods.baselines:FATProx",
+    "fedrbn": "fedrbn_ray.methods.fedrbn:FedRBN",
+    "fedrbn-own": "fedrbn_ray.methods.fedrbn_own:FedRBNOwn",
+    "fedrob": "fedrbn_ray.methods.fedrob:FedRob",
+    "mart": "fedrbn_ray.methods.baselines:MART",
+    "sfat": "fedrbn_ray.methods.sfat:SFAT",
+    "trades": "fedrbn_ray.methods.baselines:TRADES",
+}
 PAPER_METHODS = ("fedrbn", "fatbn", "fatavg", "fatavg-dbn", "fatprox", "fedrob")
 WITH_OWN_LOSS = ("fedrob", "trades", "mart", "calfat")  # `at_loss` is none of theirs.
 ATTACKS = ("fgsm", "pgd", "cw", "pgd-l2", "square", "autoattack", "transfer", "corruptions")

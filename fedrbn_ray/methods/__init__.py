@@ -1,1 +1,1 @@
-"""Methods, one to a file. `fatbn_fgsm.py` is `--method fatbn-fgsm`, and needs no other entry."""
+"""The hooks of a method, and the built-in methods that `config/catalogue.py` names."""

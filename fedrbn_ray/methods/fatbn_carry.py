@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-from fedrbn_ray.methods.fatbn import FATBN
+from fedrbn_ray.methods.baselines import FATBN
 from fedrbn_ray.methods.views import Step
 
 _DIGITS = 5  # Of base 3, in a byte.
@@ -46,6 +46,26 @@ class FATBNCarry(FATBN):
     def _loss(self, step: Step, shown: Tensor, half: int) -> Tensor:
         """Both halves share one BN batch. The variants in docs/results treat them apart."""
         return cross_entropy(step.f(shown), step.y)
+
+
+class FATBNCarryView(FATBNCarry):
+    """This is for augmented data. A perturbation fits only the crop that its gradient was taken on,
+    so a perturbed image is shown in its last view again, and only a clean one in a new view."""
+
+    def st_loss(self, step: Step) -> None:
+        if step.views.numel():
+            if "views" not in step.kept:
+                shape = step.user.images, step.views.shape[1]
+                step.kept["views"] = step.views.new_full(shape, torch.nan)  # Not yet seen.
+            views = step.kept["views"][step.indices]
+            views[self._half(step) :] = torch.nan
+            step = step.with_views(views)
+            step.kept["views"][step.indices] = step.views
+        super().st_loss(step)
+
+    def _in_view(self, step: Step, signs: Tensor) -> Tensor:
+        """δ is kept as it was shown, since its view does not change."""
+        return signs
 
 
 def _pack(signs: Tensor) -> Tensor:

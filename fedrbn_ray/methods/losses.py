@@ -1,13 +1,12 @@
 """An AT user's losses, as `--at-loss` names them."""
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedrbn_ray.attacks.objectives import Divergence, kl
+from fedrbn_ray.attacks.objectives import Divergence, kl, without
 from fedrbn_ray.methods.views import Step
 
 _Attack = Callable[[Step], Tensor]
@@ -45,12 +44,12 @@ def trades_objective(step: Step) -> Callable[[Tensor], Tensor]:
 
 def mart_loss(step: Step, attack: _Attack, beta: float) -> Tensor:
     """CE(adv) − log(1 − max_{k≠y} p_adv,k) + β·KL(p_clean ‖ p_adv)·(1 − p_clean,y)"""
-    attacked, y = attack(step), step.y[:, None]
+    attacked, y = attack(step), step.y
     clean, adv = step.f(step.x, "clean"), step.f(attacked, "adv")
-    rival = adv.scatter(1, y, -math.inf).argmax(1, keepdim=True)
+    rival = without(adv, y).argmax(1)
     # From the logits, since 1 − p rounds to 0 where the network is confidently wrong.
-    margin = (adv.logsumexp(1) - adv.scatter(1, rival, -math.inf).logsumexp(1)).mean()
-    divergence = (kl(clean, adv) * (1 - clean.softmax(1).gather(1, y)[:, 0])).mean()
-    entropy = cross_entropy(adv, step.y)
+    margin = (adv.logsumexp(1) - without(adv, rival).logsumexp(1)).mean()
+    divergence = (kl(clean, adv) * (1 - clean.softmax(1).gather(1, y[:, None])[:, 0])).mean()
+    entropy = cross_entropy(adv, y)
     step.log(adv=entropy, margin=margin, kl=divergence)
     return entropy + margin + beta * divergence

@@ -1,11 +1,11 @@
 """From settings to a method: its class, its own settings, and those of ours that it reads."""
 
-import importlib
+import pkgutil
 import typing
 from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, ClassVar, NamedTuple, TypeGuard, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
@@ -53,16 +53,10 @@ class _Declared(Settings):
 
 
 def method_class(name: str) -> type[Method]:
-    if name in METHODS:  # The last that its file defines.
-        module = importlib.import_module(f"fedrbn_ray.methods.{name.replace('-', '_')}")
-        return [*filter(_is_method, vars(module).values())][-1]
-    if not _is_method(found := plugins.load(name)):
+    found = pkgutil.resolve_name(METHODS[name]) if name in METHODS else plugins.load(name)
+    if not (isinstance(found, type) and issubclass(found, Method)):
         raise InputError(f"the method {name} is no subclass of fedrbn_ray.api.Method")
     return found
-
-
-def _is_method(thing: object) -> TypeGuard[type[Method]]:
-    return isinstance(thing, type) and issubclass(thing, Method)
 
 
 def overrides(method: Method, hook: str) -> bool:
@@ -141,8 +135,9 @@ def make_method(settings: Settings) -> Method:
     values = {each.attribute: settings.own.get(key, each.default) for key, each in own}
     vars(method).update(values)
     method.settings = _Declared.of(settings, kind.reads)
-    for hook in (hook for hook in _HOOKS if callable(getattr(Propagation, hook))):
-        if hasattr(kind, hook) and not callable(getattr(kind, hook)):
+    for hook in _HOOKS:
+        ours = getattr(Propagation, hook)
+        if callable(ours) and not callable(getattr(kind, hook, ours)):
             raise InputError(f"{settings.method}: its setting {hook} hides that hook; rename it")
     kind.__init__(method)
     for name in (name for name, value in values.items() if getattr(method, name) != value):
@@ -167,7 +162,7 @@ def show_mixing_settings(method: Method, settings: Settings) -> None:
 
 
 def mixes_as_fedrbn(method: Method) -> bool:
-    return type(method).propagate is Propagation.propagate or not overrides(method, "propagate")
+    return type(method).propagate is Propagation.propagate
 
 
 def unread_settings(method: Method, settings: Settings) -> set[str]:
