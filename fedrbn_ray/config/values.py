@@ -12,7 +12,7 @@ from fedrbn_ray.utils.errors import unknown
 
 
 def _not_boolean(value: Any) -> Any:
-    # YAML reads `yes` and `off` as booleans, which pydantic would take for 1 and 0.
+    # Pydantic would take True and False for 1 and 0.
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value

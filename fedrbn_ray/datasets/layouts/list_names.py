@@ -21,23 +21,12 @@ def find_lists(root: Path) -> dict[str, dict[str, Path]]:
             name = file.parent.name
         if split != WHOLE or name:
             groups[spelt.setdefault(plain(name), name)][split].append(file)
-
-    def has_photos(name: str) -> bool:
-        return any(names_photos(file) for files in groups[name].values() for file in files)
-
-    if not (names := [name for name in groups if {*groups[name]} != {WHOLE} or has_photos(name)]):
+    if not groups:
         return {}
     # A domain's folder is one that holds other folders.
     domains = {plain(folder.parent.name): folder.parent.name for folder, _ in walk(root, 4)}
     domains.pop("", None)
-    chosen = []
-    for name in names:
-        splits, is_folder = groups[name].keys(), plain(name) in domains
-        is_split = TRAIN in splits and len(splits - {WHOLE}) > 1
-        if (is_folder and {TRAIN, TEST} <= splits) or (
-            has_photos(name) and (is_folder or is_split)
-        ):
-            chosen.append(name)
+    chosen = [name for name in groups if _are_lists(groups[name], plain(name) in domains)]
     if any(chosen):  # An empty or lone list among good ones is a fault, and no stray file.
         chosen = [
             name
@@ -46,6 +35,15 @@ def find_lists(root: Path) -> dict[str, dict[str, Path]]:
             and (name in chosen or plain(name) in domains or _names_itself(name, groups[name]))
         ]
     return {domains.get(plain(name), name): _one_each(groups[name]) for name in chosen}
+
+
+def _are_lists(splits: dict[str, list[Path]], has_folder: bool) -> bool:
+    """Returns whether the files of one name are surely a domain's lists."""
+    if has_folder and {TRAIN, TEST} <= splits.keys():
+        return True
+    give_a_split = TRAIN in splits and len(splits.keys() - {WHOLE}) > 1
+    files = (file for each in splits.values() for file in each)
+    return (has_folder or give_a_split) and any(map(names_photos, files))
 
 
 def _text_files(root: Path) -> list[Path]:
