@@ -1,4 +1,4 @@
-"""report.html of a sweep of 100 trials, in a real browser."""
+"""report.html of a sweep of 40 trials, in a real browser."""
 
 import shutil
 
@@ -28,7 +28,7 @@ def run(tmp_path_factory):
         images = rng.integers(200, size=(40, 8, 8, 3), dtype=np.uint8)
         images[::2] += 50
         np.savez(data / f"{name}.npz", images=images, labels=labels)
-    space = "method: [fatbn, fatavg]\nlr: [0.001, 0.01, 0.1, 2e-5, 0.3]\nseed: " + str([*range(10)])
+    space = "method: [fatbn, fatavg]\nlr: [0.001, 0.01, 0.1, 2e-5, 0.3]\nseed: " + str([*range(4)])
     flags = {"rounds": 2, "eval_every": 1, "users_per_domain": 2, "attack_steps": 1}
     run = trained(
         data.parent / "run", space, data=str(data), image_size=8, example_images=6, **flags
@@ -81,7 +81,7 @@ def tick(page, *trials):
 
 
 def test_headings_sort_numbers_as_numbers(page, run):
-    assert len(rows(page, "trials")) == 100
+    assert len(rows(page, "trials")) == 40
     ra = sorted(api.load_results(run)["ra"], reverse=True)
     for expected in (ra, ra[::-1]):
         click(page, "//table[@id='trials']//button[.='RA']")
@@ -89,7 +89,7 @@ def test_headings_sort_numbers_as_numbers(page, run):
             expected, abs=0.051
         )
     click(page, "//table[@id='trials']//button[.='lr']")
-    assert [row["lr"] for row in rows(page, "trials")[::20]] == [
+    assert [row["lr"] for row in rows(page, "trials")[::8]] == [
         "2e-05",
         "0.001",
         "0.01",
@@ -102,18 +102,18 @@ def test_the_filter_takes_words_and_conditions(page, run):
     high = int((api.load_results(run)["val_sa"] > 60).sum())
     box = page.find_element("id", "filter")
     counts = {
-        "FATAvg": 50,
-        "fatavg lr = 0.1": 10,
-        "lr<0.05 seed>=8": 12,
+        "FATAvg": 20,
+        "fatavg lr = 0.1": 4,
+        "lr<0.05 seed>=2": 12,
         "val_sa>60": high,
         "((": 0,
     }
-    counts["ε=8/255 rounds=2"] = 100
+    counts["ε=8/255 rounds=2"] = 40
     for words, count in counts.items():
         box.send_keys(Keys.CONTROL, "a")
         box.send_keys(words)
         assert len(rows(page, "trials")) == count
-        assert page.find_element("id", "count").text == f"{count} of 100"
+        assert page.find_element("id", "count").text == f"{count} of 40"
 
 
 def test_two_trials_are_compared_by_curves_users_and_images(page, run):

@@ -82,11 +82,17 @@ def test_nothing_published_stands_beside_another_protocol(tmp_path, change, reas
 
 
 def test_other_data_hears_nothing_of_the_paper(tmp_path):
-    flags = AS_PUBLISHED | {"domains": ("plain", "inverted")}
+    flags = AS_PUBLISHED | {"domains": ("plain", "inverted"), "method": "fedrbn"}
     folder = Dictated(tmp_path / "run", "ablation", **flags).finish_all()
     for kind in ("benchmark", "ablation"):
         assert "ours" in text(folder, kind, "md")
         assert "published" not in text(folder, kind, "md").lower()
+
+
+def attack_rows(path, method, **change):
+    (run := Dictated(path, f"method: {method}", **CIFAR10 | change)).finish_all()
+    lines = printed(run.evaluated(epsilon=8 / 255, test_samples="all"), kind="attacks")
+    return [line for line in lines if " all 5 users AT " in line]
 
 
 @pytest.mark.parametrize(
@@ -96,17 +102,21 @@ def test_other_data_hears_nothing_of_the_paper(tmp_path):
         {"images": (10_000, 2000)},
         {"classes": "0123456789"},
         {"local_epochs": 1},
-        {"method.rank": "previous"},
         {"test_set": "share"},
         {"epsilon": "4/255"},
     ],
 )
 def test_sfats_figures_stand_only_under_its_protocol(tmp_path, change):
-    (run := Dictated(tmp_path / "run", "method: sfat", **CIFAR10 | change)).finish_all()
-    lines = printed(run.evaluated(epsilon=8 / 255, test_samples="all"), kind="attacks")
-    assert "SFAT all 5 users AT ours 80.0 40.0 40.0" in lines
-    theirs = [line for line in lines if " published " in line]
-    assert theirs == ([] if change else ["SFAT all 5 users AT published 63.36 37.14 44.82"])
+    ours, *theirs = attack_rows(tmp_path / "run", "fatavg", **change)
+    assert ours == "FATAvg all 5 users AT ours 80.0 40.0 40.0"
+    assert theirs == ([] if change else ["FATAvg all 5 users AT published 58.13 32.56 40.06"])
+
+
+def test_sfats_own_settings_are_part_of_its_protocol(tmp_path):
+    ours = "SFAT all 5 users AT ours 80.0 40.0 40.0"
+    theirs = "SFAT all 5 users AT published 63.36 37.14 44.82"
+    assert attack_rows(tmp_path / "a", "sfat") == [ours, theirs]
+    assert attack_rows(tmp_path / "b", "sfat", **{"method.rank": "previous"}) == [ours]
 
 
 def with_table(kind, path, **flags):
@@ -135,7 +145,8 @@ def test_csv_holds_numbers_in_full(benchmark):
 
 def test_the_ablation_has_a_row_for_each_test_time_bn(tmp_path):
     data = {"domains": DOMAINS["domainnet"], "images": (5000, 500), "preset": "domainnet"}
-    run = Dictated(tmp_path / "run", "ablation", **data)
+    # The control's cost would be found by training AlexNet, which takes a minute.
+    run = Dictated(tmp_path / "run", "ablation", method="fedrbn", **data)
     lines = printed(run.finish_all(by_settings), kind="ablation")
     assert lines[2:4] == ["All 20% real", "λ test BN weights source RA SA RA SA RA SA"]
     assert lines[11:17] == [
