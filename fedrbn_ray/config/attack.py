@@ -44,7 +44,7 @@ class Attack(NamedTuple):
 
 
 def scoring_attack(settings: Mapping[str, Any], epsilon: float | None = None) -> Attack:
-    """Of validation and the test. With another `epsilon`, the steps grow in proportion."""
+    """Returns the attack of validation and the test. Its steps grow in proportion to `epsilon`."""
 
     def chosen(name: str, in_training: str) -> Any:
         return settings[in_training if settings[name] == "same" else name]

@@ -77,11 +77,11 @@ HASHES = {
 
 
 def benchmark_of(domains: Collection[str]) -> str | None:
-    """The benchmark that all of these domains belong to."""
+    """Returns the benchmark that all of these domains belong to."""
     return next((name for name, known in DOMAINS.items() if set(domains) <= set(known)), None)
 
 
 def in_order(domains: Collection[str]) -> list[str]:
-    """The paper's order for its own domains, and by name for any others."""
+    """Returns the paper's own domains in its order, and any others by name."""
     benchmark = benchmark_of(domains)
     return sorted(domains, key=DOMAINS[benchmark].index) if benchmark else sorted(domains)

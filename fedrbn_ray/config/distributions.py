@@ -29,7 +29,7 @@ class Distribution:
         return self.rounded(math.exp(rng.uniform(math.log(low), math.log(high))))
 
     def rounded(self, value: float) -> float:
-        """To about a thousandth of the range, so that a table shows the very value that ran."""
+        """Rounds to about a thousandth of the range, so that a table shows the value that ran."""
         low, high = self.values
         span = value * min(1, math.log(high / low)) if self.kind == "log_uniform" else high - low
         return float(min(max(round(value, 3 - math.ceil(math.log10(span))), low), high))

@@ -29,7 +29,7 @@ class Readings:
         self._padded = any(re.fullmatch(r"0\d+", name) for name in domains)
 
     def only(self, typed: Any) -> Selection:
-        """The one reading of a value that `parse_selection` takes."""
+        """Returns what a typed value means on this data, and refuses it if that is ambiguous."""
         first, *others = self.of(typed) or [parse_selection(typed)]
         if others:
             ways = (f"{self._spelling(each)} for {meaning(each)}" for each in (first, *others))
@@ -54,7 +54,7 @@ class Readings:
         return first
 
     def of(self, typed: Any) -> list[Selection]:
-        """Those that choose different domains, starting with the reading that needs no data."""
+        """Returns each different meaning of a value, starting with the one that needs no data."""
         parsed = parse_selection(typed)
         named: list[_Names]
         if isinstance(typed, list | tuple):
@@ -116,7 +116,7 @@ class Readings:
         return {name for spelling in spellings for name in self._by_spelling.get(spelling, ())}
 
     def _spelling(self, reading: Selection) -> str:
-        """With no other reading, and as a shell, YAML and Python all take it."""
+        """Returns an unambiguous way to type this, which a shell, YAML and Python all take."""
         if isinstance(reading, tuple):
             plain = ",".join(reading)
             tries = [quoted(reading), f"{plain},"]

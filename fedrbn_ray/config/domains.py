@@ -25,7 +25,7 @@ def _fields(text: str, **dialect: Any) -> list[str]:
 
 
 def parse_selection(value: Any) -> Selection:
-    """As far as it can be read without the data. What a manifest holds comes back unchanged."""
+    """Reads a choice of domains without the data. What a manifest holds comes back unchanged."""
     text = str(value).strip()
     if isinstance(value, str) and not text.isdecimal():
         if re.fullmatch(r"all|each|up-to-[1-9][0-9]*", text.lower()):
@@ -62,7 +62,7 @@ def composed(name: str) -> str:
 
 
 def selected(selection: Selection, domains: Sequence[str]) -> list[str] | None:
-    """In the data's order. None if the data has no such domains."""
+    """Returns the chosen domains in the data's order, or None if the data lacks any."""
     if isinstance(selection, str):
         first = int(selection.removeprefix("up-to-")) if selection.startswith("up-to-") else None
         return list(domains[:first])
@@ -74,7 +74,7 @@ def selected(selection: Selection, domains: Sequence[str]) -> list[str] | None:
 
 
 def to_column(names: Collection[str], domains: Sequence[str]) -> str:
-    """`all`, or the names with commas between: in quotes only if they would be misread without."""
+    """Returns `all`, or the names joined by commas, in quotes only if they would be misread."""
     if len(names) == len(domains):
         return "all"
     plain = ",".join(names)

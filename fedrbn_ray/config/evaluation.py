@@ -38,7 +38,7 @@ _READERS: dict[str, Set[str]] = {
 
 
 def pgd(epsilon: float, steps: int, restarts: int = 1, name: str = "pgd") -> Attack:
-    """With steps that can cross the ball from any start, as Madry et al. advise."""
+    """Returns PGD with steps that can cross the ball from any start, as Madry et al. advise."""
     return Attack(name, epsilon, steps, 2.5 * epsilon / steps, restarts)
 
 

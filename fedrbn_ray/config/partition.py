@@ -11,7 +11,7 @@ Shares = list[list[int | str]]
 
 
 def read_partition(file: str) -> dict[str | None, Shares]:
-    """By domain, or under None if it names none."""
+    """Returns the users' images by domain, or under None if the file names no domain."""
     try:
         content = json.loads(Path.read_bytes(expanded(file)), object_pairs_hook=_without_repeats)
     except OSError as error:

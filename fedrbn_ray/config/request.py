@@ -75,7 +75,7 @@ class Request:
 
     @property
     def image_size(self) -> int | None:
-        """None if it is left to the data."""
+        """Returns the images' side, or None if it is left to the data."""
         left = self.preset == "full" and "image_size" not in self._asked | self.preset_values.keys()
         return None if left else self.extremes[0].image_size
 
@@ -88,7 +88,7 @@ class Request:
         self.extremes = self._extremes()
 
     def settings(self, point: dict[str, Any]) -> list[Settings]:
-        """A point whose random axes are drawn, with every seed."""
+        """Returns the settings of a point whose random axes are drawn, once for each seed."""
         space = Layer(point, str(self.space.path) if self.space else FLAGS)
         chosen = [space, *self._given]
         defaults = Layer(self._defaults({k: v for each in chosen for k, v in each.values.items()}))
@@ -102,7 +102,7 @@ class Request:
         return [settings.model_copy(update={"seed": settings.seed + n}) for n in range(self._seeds)]
 
     def _defaults(self, chosen: dict[str, Any]) -> dict[str, Any]:
-        """The preset, less what the chosen settings would trip over."""
+        """Returns the preset, less the values that conflict with the chosen settings."""
         method = chosen.get("method", self.preset_values.get("method"))
         values = preset_for(self.preset, self.preset_values, str(method).strip().lower())
         if str(chosen.get("optimizer")).strip().lower().startswith("adam"):
@@ -121,7 +121,7 @@ class Request:
         return values
 
     def refuse_unread(self) -> None:
-        """In a sweep, it is enough that some trial reads it."""
+        """Refuses a setting that was changed, but that no trial reads."""
         for name in sorted(self._asked & ONLY_IF.keys()):
             other, values = ONLY_IF[name]
             default = Settings.model_fields[name].default
@@ -144,7 +144,7 @@ class Request:
         return possible[0]
 
     def _extremes(self) -> list[Settings]:
-        """Every point of the grids, with each of its random axes at each of its ends."""
+        """Returns every point of the grids, with each of its random axes at each of its ends."""
         return [each for point in self.grid for end in _ends(point) for each in self.settings(end)]
 
 
@@ -159,7 +159,7 @@ def _ends(point: dict[str, Any]) -> list[dict[str, Any]]:
 def resolve(
     flags: dict[str, Any], config: Path | None = None, space: Space | None = None, seeds: int = 1
 ) -> tuple[Launch, list[Settings]]:
-    """The launch options, and the settings of every point of a grid with every seed."""
+    """Returns the launch options, and the settings of every point of a grid with every seed."""
     request = Request(flags, config, space, seeds)
     request.refuse_unread()
     return request.launch, request.extremes

@@ -358,7 +358,7 @@ class Settings(Schema):
         if self.partition != "none":
             for name, value in _UNDER_A_PARTITION.items():
                 if getattr(self, name) != value:
-                    raise ValueError(f"partition deals the images itself, so leave {name} {value}")
+                    raise ValueError(f"partition assigns the images, so leave {name} {value}")
         return self
 
     @model_validator(mode="after")
@@ -405,7 +405,7 @@ ONLY_IF = {
 
 
 def switched_off(values: Mapping[str, Any]) -> set[str]:
-    """The settings that another's value leaves unread."""
+    """Returns the settings that another's value leaves unread."""
     unread = {name for name, (other, its) in ONLY_IF.items() if values[other] not in its}
     return unread | ({"at_loss"} if values["method"] in WITH_OWN_LOSS else set())
 

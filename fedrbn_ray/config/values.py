@@ -47,7 +47,7 @@ def _count_or_all(value: Any) -> Any:
 
 
 def word_or(word: str, kind: Any) -> BeforeValidator:
-    """For a number whose default follows from other settings."""
+    """Accepts a number of this kind, or a word that makes it follow from other settings."""
     adapter = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
 
     def check(value: Any) -> Any:
@@ -70,7 +70,7 @@ def _counts(value: Any) -> str:
 
 
 def counts(text: str) -> list[int]:
-    """The numbers of a `Counts`."""
+    """Returns the numbers of a `Counts`."""
     return [] if text == "none" else [int(number) for number in text.split(",")]
 
 
@@ -90,7 +90,7 @@ def one_of(kind: str, choices: Collection[str], or_else: str | None = None) -> B
 
 
 def validation_problem(errors: ValidationError) -> str:
-    """Like `must be greater than 0`."""
+    """Returns the first problem in words such as `must be greater than 0`."""
     error = errors.errors()[0]
     if error["type"] == "string_too_short":
         return "must not be empty"
@@ -104,7 +104,7 @@ Counts = Annotated[str, BeforeValidator(_counts)]  # As text, to fit one cell of
 
 
 def limit(count: int | str, available: int) -> int:
-    """How many of `available` a `CountOrAll` admits."""
+    """Returns how many of `available` a `CountOrAll` admits."""
     return available if isinstance(count, str) else min(count, available)
 
 

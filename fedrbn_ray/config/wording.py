@@ -32,7 +32,7 @@ def value_text(name: str, value: Any) -> str:
 
 
 def attack_text(row: Mapping[str, Any]) -> str:
-    """Of a row of evaluations.csv, like `PGD-100 (step 0.025ε) ×5 at ε=8/255`."""
+    """Names a row of evaluations.csv, as in `PGD-100 (step 0.025ε) ×5 at ε=8/255`."""
     if row["attack"] == "corruptions":
         return f"{row['corruption']} at severity {value_text('', row['severity'])}"
     kind = row["attack"].removesuffix("-l2")
@@ -49,7 +49,7 @@ def attack_text(row: Mapping[str, Any]) -> str:
 
 
 def scoring_text(attack: Attack) -> str:
-    """Of a run's own attack. The paper's step size goes without saying."""
+    """Names a run's own attack, and leaves out the step size if it is the paper's."""
     assert attack.steps
     text = attack_text(attack.row() | {"attack_start": attack.start, "threat_model": ""})
     usual = (

@@ -69,7 +69,7 @@ class FATBNCarryView(FATBNCarry):
 
 
 def _pack(signs: Tensor) -> Tensor:
-    """Rows of -1, 0 and 1, as bytes. Floats hold these numbers exactly, and are the fastest."""
+    """Packs rows of -1, 0 and 1 into bytes. Floats hold them exactly, and are the fastest."""
     digits = pad(signs, (0, -signs.shape[1] % _DIGITS)).view(len(signs), _DIGITS, -1)
     return digits.mul_(_powers(signs.device)).sum(1).add_(_ZEROS).to(torch.uint8)
 

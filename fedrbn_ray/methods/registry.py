@@ -104,8 +104,8 @@ def _checked(key: str, own: _Own, given: Any) -> Any:
 
 
 def with_own_settings(points: Sequence[Settings], undrawn: Sequence[str] = ()) -> list[Settings]:
-    """Each point with all of its method's own settings, checked, and with no other method's.
-    A setting may also be one of the `undrawn` methods', which a search has yet to reach."""
+    """Returns each point with all of its method's own settings, checked, and with no other's. A
+    setting may also belong to an `undrawn` method, which a search has yet to reach."""
     by_method = {}
     for name in dict.fromkeys([*(settings.method for settings in points), *undrawn]):
         with user_code(f"cannot read the settings of {name}"):
@@ -155,7 +155,8 @@ def make_method(settings: Settings) -> Method:
 
 
 def show_mixing_settings(method: Method, settings: Settings) -> None:
-    """To `propagate` alone, since sweeps merge the trials in which FedRBN's ignores them."""
+    """Lets `propagate` read `weights` and `temperature`. No other hook may, since sweeps merge the
+    trials in which FedRBN's propagation ignores them."""
     if method.propagates:
         reads = [*method.reads, "weights", "temperature"]
         method.settings = _Declared.of(settings, reads)
@@ -166,7 +167,7 @@ def mixes_as_fedrbn(method: Method) -> bool:
 
 
 def unread_settings(method: Method, settings: Settings) -> set[str]:
-    """The settings that the method does not read, whoever its users are."""
+    """Returns the settings that the method does not read, whoever its users are."""
     read = {"method", *method.reads}
     if method.dual_bn:
         read.add("test_bn")
@@ -177,7 +178,7 @@ def unread_settings(method: Method, settings: Settings) -> set[str]:
 
 
 def ignored_settings(method: Method, settings: Settings, at_users: int, st_users: int) -> set[str]:
-    """The settings that cannot change the result with these users."""
+    """Returns the settings that cannot change the result with these users."""
     ignored = unread_settings(method, settings)
     if (at_users < 2 or not st_users) and mixes_as_fedrbn(method):  # One source gets all weight.
         ignored |= {"weights", "temperature"} - set(method.reads)

@@ -39,7 +39,7 @@ class SFAT(Method):
         return loss
 
     def end_user_round(self, user_round: UserRound) -> Tensors | None:
-        """As the authors' code does: the last epoch's summed loss, over its number of batches."""
+        """Returns the last epoch's summed loss over its number of batches, as the authors do."""
         if not (self.rank == "current" and self._batch_losses):
             return None
         last_epoch = self._batch_losses[-user_round.steps // user_round.epochs :]

@@ -26,7 +26,10 @@ def print_attacks(console: Console, rows: Sequence[Row], checks: Sequence[Row]) 
         [_label(row), text, f"{row['images']:,}", *(_percent(row[name]) for name in scores)]
         for text, row in named_rows(rows)
     ]
-    notes = ["Worst RA: images that are right, and survive all attacks within ε that met them all."]
+    notes = [
+        "Worst RA: accuracy under the strongest attack on each image, among the attacks within ε "
+        "that ran on all images."
+    ]
     header = ["trial", "attack", "images", *scores.values()]
     print_table(console, Table("Test accuracy in percent", header, body, notes=notes, labels=2))
 

@@ -92,7 +92,7 @@ class SeedResult:
 
     @property
     def evaluations(self) -> list[tuple[str, Row]]:
-        """By the text of the attack."""
+        """Returns the rows of `evaluate`, each with the name of its attack."""
         return named_rows(self.evaluated)
 
     @cached_property
@@ -155,13 +155,13 @@ class Configuration:
 
     @property
     def only_guesses(self) -> bool:
-        """Whether always giving the commonest class would score as well."""
+        """Returns whether always giving the commonest class would score as well."""
         sa, majority = self.spread("sa"), self.spread("majority_sa")
         return bool(sa and majority and sa.mean <= majority.mean + 1e-9)
 
     @property
     def imbalanced(self) -> bool:
-        """Whether the commonest class has clearly more than an even share."""
+        """Returns whether the commonest class has clearly more than an even share."""
         even, majority = 100 / len(self.classes), self.spread("majority_sa")
         return bool(majority and majority.mean > min(1.5 * even, even + 10))
 
@@ -176,7 +176,7 @@ class Configuration:
 
     @property
     def demoting_budgets(self) -> str | None:
-        """Its attack budgets, if a 0 among them overrules who the AT setting makes AT."""
+        """Returns the attack budgets, if a 0 among them makes an AT user an ST user."""
         budgets: str = self.settings["attack_budgets"] or "none"
         return budgets if 0 in counts(budgets) else None
 
@@ -187,7 +187,7 @@ class Configuration:
 
     @property
     def setting(self) -> tuple[Any, ...]:
-        """What the studies that leave each domain out in turn have in common."""
+        """Returns what the studies that leave each domain out in turn have in common."""
         return *self.values(("data", "threat_model", "test_set")), self.attack
 
     @property
@@ -209,12 +209,12 @@ def most_seeds(configs: Iterable[Configuration]) -> int:
 
 
 def by_at_setting(configs: Iterable[Configuration]) -> list[list[Configuration]]:
-    """Configurations of one study with the same users, whose scores can be compared."""
+    """Groups the configurations of one study with the same users, whose scores compare."""
     return grouped(configs, lambda c: (c.study, c.values(AT_SETTING), c.demoting_budgets, c.users))
 
 
 def over_unseen_domains(configs: Iterable[Configuration]) -> list[list[Configuration]]:
-    """Those that differ only in the domain that they leave out."""
+    """Groups the configurations that differ only in the domain that they leave out."""
 
     def rest(config: Configuration) -> Hashable:
         others = (value for name, value in config.settings.items() if name != "unseen_domains")
@@ -231,6 +231,6 @@ def measures(configs: Sequence[Configuration]) -> dict[str, str]:
 
 
 def varied(configs: Sequence[Configuration]) -> list[str]:
-    """The settings that tell these configurations apart."""
+    """Returns the settings that tell these configurations apart."""
     names = configs[0].settings if configs else ()
     return [name for name in names if len({c.settings[name] for c in configs} - {None}) > 1]

@@ -12,7 +12,7 @@ from fedrbn_ray.utils.grouping import grouped
 
 
 def corruptions_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Two sets never have the same text, so means over different ones never share a column."""
+    """Names a set of corruptions. No two sets share a name, and so none share a column."""
     rows = sorted(rows, key=lambda row: (CORRUPTIONS.index(row["corruption"]), row["severity"]))
     severities = {
         same[0]["corruption"]: ", ".join(f"{row['severity']:.0f}" for row in same)
@@ -26,24 +26,18 @@ def corruptions_text(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def named_rows(rows: Sequence[Row]) -> list[tuple[str, Row]]:
-    """Rows of evaluations.csv by the text of their attack, with one for a model's corruptions."""
+    """Returns rows of evaluations.csv with their attacks' names, and corruptions as their mean."""
 
-    def key(place: int) -> object:
-        row = rows[place]
+    def key(row: Row) -> object:
         model = (str(row[name]) for name in ("trial", "test_bn", "code", "test_samples"))
-        return (*model,) if row["attack"] == "corruptions" else place
+        return (*model,) if row["attack"] == "corruptions" else id(row)
 
     named = []
-    for same in ([rows[k] for k in places] for places in grouped(range(len(rows)), key)):
-        if same[0]["attack"] == "corruptions":
-            means = {
-                n: fmean(row[n] for row in same)
-                for n in ("ra", "unseen_ra")
-                if same[0][n] is not None
-            }
-            named.append(
-                (corruptions_text(same), same[0] | means | {"worst_ra": nan, "worst_of": ""})
-            )
-        else:
-            named.append((attack_text(same[0]), same[0]))
+    for same in grouped(rows, key):
+        if (first := same[0])["attack"] != "corruptions":
+            named.append((attack_text(first), first))
+            continue
+        scores = (name for name in ("ra", "unseen_ra") if first[name] is not None)
+        means = {name: fmean(row[name] for row in same) for name in scores}
+        named.append((corruptions_text(same), first | means | {"worst_ra": nan, "worst_of": ""}))
     return named

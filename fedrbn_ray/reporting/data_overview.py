@@ -47,7 +47,7 @@ def counts(listing: Listing) -> Table:
 
 
 def contact_sheet(listing: Listing) -> bytes:
-    """A PNG with a column for each class, and the first pool images of each domain."""
+    """Returns a PNG with a column for each class, and the first pool images of each domain."""
     classes, step = listing.classes[:_MOST_CLASSES], _SIDE + _GAP
     band = _ROWS_A_DOMAIN * step + 2 * _GAP
     sheet = np.full((band * len(listing.domains), step * len(classes), 3), 255, np.uint8)

@@ -55,7 +55,7 @@ def setting_texts(config: Configuration, names: Collection[str]) -> list[str]:
 def variant_names(
     configs: Sequence[Configuration], besides: Collection[str] = ()
 ) -> dict[Configuration, str]:
-    """The method, and whatever else tells the configurations apart, other than who is AT."""
+    """Names each configuration by its method and whatever else differs, except who is AT."""
     names = {"lambda", *varied(configs)} - set(besides)
     found: dict[Configuration, str] = {}
     for same in grouped(configs, lambda config: config.name):
@@ -104,7 +104,7 @@ def unseen_domains(config: Configuration) -> list[str]:
 
 
 def at_share(config: Configuration) -> float:
-    """The real share of AT users in an AT domain, after rounding."""
+    """Returns the real share of AT users in an AT domain, after rounding."""
     per_domain = config.users / (len(config.domains) - len(unseen_domains(config)))
     return config.at_users / (per_domain * len(at_domains(config)))
 
@@ -125,7 +125,7 @@ def at_text(config: Configuration) -> str:
 
 
 def at_text_over(side: Sequence[Configuration]) -> str:
-    """Of a row that leaves each domain out in turn, and with it any AT users there."""
+    """Says who is AT in a row that leaves each domain out in turn, with any AT users there."""
     if len({*map(at_text, side)}) == 1:
         return at_text(side[0])
     ratio, domains = side[0].values(AT_SETTING)
@@ -133,7 +133,7 @@ def at_text_over(side: Sequence[Configuration]) -> str:
 
 
 def attack_warnings(configs: Sequence[Configuration]) -> list[str]:
-    """What `evaluate` had to say of their results."""
+    """Returns the warnings that `evaluate` gave on these results."""
     rows = (row for config in configs for seed in config.finished for row in seed.evaluated)
     said = ((row["trial"], row["warnings"]) for row in rows if isinstance(row["warnings"], str))
     pairs = dict.fromkeys((trial, text) for trial, texts in said for text in texts.split("; "))
@@ -188,7 +188,7 @@ def _setting_text(configs: Sequence[Configuration]) -> str:
 
 
 def caveats(configs: Sequence[Configuration]) -> list[str]:
-    """What a reader of any table or figure of these must know."""
+    """Returns what a reader of any table or figure of these must know."""
     names = variant_names(configs)
     guesses = [
         f"{names[c]} ({majority.mean:.1f})"

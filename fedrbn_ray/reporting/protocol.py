@@ -105,8 +105,8 @@ def _tested_round(configs: Sequence[Configuration]) -> str:
 
 
 def setup_text(configs: Sequence[Configuration]) -> str:
-    """Of finished configurations on the same data. No setting that differs from its default is
-    left out."""
+    """Describes finished configurations on the same data, with every setting that is not the
+    default."""
     value = _Values(configs)
     sentences = [*_data(configs, value), *_training(configs, value), *_testing(configs, value)]
     for same in grouped(configs, method_text):

@@ -75,7 +75,7 @@ class Difference(NamedTuple):
         return sum(variance for variance, _ in [*self.noise.values(), self.floor]) > 1e-18
 
     def margin(self, alpha: float = 0.05) -> float:
-        """Half of the interval."""
+        """Returns half of the interval's width."""
         from scipy.special import stdtrit
 
         *parts, least = (
@@ -85,7 +85,7 @@ class Difference(NamedTuple):
 
     @property
     def p(self) -> float:
-        """The level at which the interval ends at 0."""
+        """Returns the level at which the interval ends at 0."""
         from scipy.optimize import brentq
 
         def excess(log_alpha: float) -> float:
@@ -99,7 +99,7 @@ class Difference(NamedTuple):
 
 
 def difference(first: Sequence[Sample], second: Sequence[Sample]) -> Difference:
-    """The first less the second, seed by seed."""
+    """Returns the first less the second, seed by seed."""
     pairs = [weighted(pair, (1, -1)) for pair in zip(first, second, strict=True)]
     seeds, noise, floor = len(pairs), {}, (0.0, 1)
     if seeds > 1:
@@ -118,7 +118,7 @@ def _squares(pulls: dict[int, float]) -> float:
 
 
 def holm(p: Sequence[float]) -> list[float]:
-    """Adjusted so that, over all of them, a false finding has at most that probability."""
+    """Adjusts p-values so that each bounds the chance of any false finding among them all."""
     order = np.argsort(p)
     adjusted = np.maximum.accumulate(np.take(p, order) * np.arange(len(p), 0, -1)).clip(max=1)
     return [*map(float, adjusted[np.argsort(order)])]

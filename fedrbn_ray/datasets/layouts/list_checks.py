@@ -31,7 +31,7 @@ def check_own_domain(name: str, lines: Sequence[Line], names: Collection[str], r
 
 
 def class_folders(lines: Sequence[Line]) -> dict[str, str] | None:
-    """Each label's class folder, or None if the photos are not filed by class."""
+    """Returns each label's class folder, or None if the photos are not filed by class."""
     pairs: dict[tuple[str, str], Line] = {}
     filed = False
     for of_file in grouped(lines, lambda line: line.file):

@@ -36,7 +36,7 @@ class PhotoFolders:
                 self._by_name[plain(folder.name or root.resolve().name)].append(folder)
 
     def find(self, listed: str, first: str, file: Path, domain: str) -> Path:
-        """The folder that `file` means by `listed`, in which it first names the photo `first`."""
+        """Returns the folder that `file` means by `listed`, where it names the photo `first`."""
         parts = [part for part in listed.split("/") if part not in ("", ".", "..")]
         wanted = [plain(part) for part in reversed(parts)]
         if parts:
@@ -62,7 +62,7 @@ class PhotoFolders:
 
 
 def read_list(file: Path, domain: str, folders: PhotoFolders) -> list[Line]:
-    """Sorted as folders are, so that the order of the lines changes nothing."""
+    """Returns a list's lines, sorted as folders are, so that their order changes nothing."""
     with reading_as("UTF-8 text", file, "save it as UTF-8"):
         text = file.read_text(encoding="utf-8-sig")
     found: dict[str, Path] = {}

@@ -12,7 +12,7 @@ _FILLER = re.compile(r"([ ._-](kfold|list|split|all))+$", re.IGNORECASE)
 
 
 def find_lists(root: Path) -> dict[str, dict[str, Path]]:
-    """By domain and split. The domain of a bare `train.txt` is "": its paths will tell."""
+    """Returns the lists by domain and split. A bare `train.txt` has the domain "" for now."""
     groups: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     spelt: dict[str, str] = {}
     for file in _text_files(root):

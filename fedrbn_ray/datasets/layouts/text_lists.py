@@ -109,7 +109,7 @@ def _by_folder(lists: _Lists, root: Path) -> dict[str, _Lists]:
 
 
 def _folders_say_more(lines: Sequence[Line], folders: PhotoFolders) -> bool:
-    """Than lists with no split: they have `train/` and `test/`, or a domain that has no list."""
+    """Returns whether the folders have `train/` and `test/`, or a domain that has no list."""
     listed = {folder.parent for folder in {line.photo.parent for line in lines}}
     depths = {len(folder.parts) for folder in listed}
     others = {folder.parent for folder in folders.photos} - listed
@@ -117,7 +117,7 @@ def _folders_say_more(lines: Sequence[Line], folders: PhotoFolders) -> bool:
 
 
 def _unlisted(lines: Sequence[Line], folders: PhotoFolders) -> list[str]:
-    """Also all that shows of a list that was cut at the end of a line."""
+    """Returns a note on photos in no list, which is the only sign of a list that was cut short."""
     left = {folder.parts: set(names) for folder, names in folders.photos.items()}
     for line in lines:
         left.get(line.photo.parts[:-1], set()).discard(line.photo.name)

@@ -122,7 +122,7 @@ def scores(configs: Sequence[Configuration]) -> dict[str, str]:
 
 
 def panels(labels: Mapping[str, str], x: str) -> tuple[Figure, dict[str, Axes]]:
-    """One for each column that `labels` names: side by side, or in a paper one above the other."""
+    """Makes a panel for each label: side by side, or in a paper one above the other."""
     figure, stacked = Figure(), for_a_paper()
     shape = (len(labels), 1) if stacked else (1, len(labels))
     for place, label in enumerate(labels.values(), 1):
@@ -137,7 +137,7 @@ def panels(labels: Mapping[str, str], x: str) -> tuple[Figure, dict[str, Axes]]:
 
 
 def legend(figure: Figure) -> None:
-    """The first panel's, under all panels, in rows that are added to the figure's height."""
+    """Puts the first panel's legend under all panels, and makes the figure taller for it."""
     # Matplotlib's own choice would drop a name that starts with an underscore.
     unnamed = "_child", "_nolegend_"
     handles = [
@@ -154,14 +154,14 @@ def legend(figure: Figure) -> None:
 
 
 def domain_label(name: str, width: int = 16) -> str:
-    """The middle goes, since names that start alike differ at their end."""
+    """Shortens a name in its middle, since names that start alike differ at their end."""
     name = printable(name)
     short = name if len(name) <= 2 * width else f"{name[: width - 1]}…{name[-width:]}"
     return "\n".join(short[k : k + width] for k in range(0, len(short), width))
 
 
 def domain_pages(domains: Sequence[str], series: int) -> list[Sequence[str]]:
-    """As many as fit on a page, in parts of about one size."""
+    """Divides the domains into parts of about one size, each of which fits on a page."""
     pages = math.ceil(len(domains) / max(1, int(5.2 / _row_height(series))))
     size = math.ceil(len(domains) / pages)
     return [domains[start : start + size] for start in range(0, len(domains), size)]
@@ -174,7 +174,7 @@ def _row_height(series: int) -> float:
 def domain_panels(
     domains: Sequence[str], series: int, labels: Mapping[str, str]
 ) -> tuple[Figure, dict[str, Axes]]:
-    """RA beside SA, with a row for each domain, where any name can be read."""
+    """Makes panels side by side with a row for each domain, so that any name can be read."""
     figure = Figure()
     height = len(domains) * _row_height(series) * (1 if for_a_paper() else 1.3)
     figure.set_figheight(max(height, 1) + (0.7 if for_a_paper() else 1.3))
@@ -191,7 +191,7 @@ def domain_panels(
 
 
 def beside(place: int, series: int) -> float:
-    """Where a series stands within a domain's row."""
+    """Returns where a series stands within a domain's row."""
     return 0.8 * ((place + 0.5) / series - 0.5)
 
 
@@ -213,7 +213,7 @@ def look(place: int) -> Look:
 
 
 def legible(series: list[list[Configuration]]) -> tuple[list[list[Configuration]], str]:
-    """No more series than can be told apart, and the sentence that owns up to it."""
+    """Returns no more series than can be told apart, and a sentence if any were left out."""
     if len(series) <= _MOST_SERIES:
         return series, ""
     ranked = sorted(series, key=lambda configs: -max(config.validation or 0 for config in configs))

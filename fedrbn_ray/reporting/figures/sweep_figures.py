@@ -17,7 +17,7 @@ _FILLS = ("none", "full", "left", "right", "top", "bottom")
 
 
 def propagation_figures(study: Sequence[Configuration], axis: str) -> Iterator[Chart]:
-    """Against λ or the temperature, wherever there are both AT and ST users."""
+    """Plots scores against λ or the temperature, wherever there are both AT and ST users."""
     for configs in by_at_setting(finished(study)):
         if 0 < configs[0].at_users < configs[0].users:
             yield from _against(study, configs, axis, at_text(configs[0]))
@@ -32,7 +32,7 @@ def at_ratio_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
 def _against(
     study: Sequence[Configuration], configs: Sequence[Configuration], axis: str, where: str
 ) -> Iterator[Chart]:
-    """A curve for each variant that varies `axis`, and a level for each that does not read it."""
+    """Draws a curve for each variant that varies `axis`, and a level for any that ignores it."""
     x_of = at_share if axis == "at_ratio" else lambda config: config.settings[axis]
     names = variant_names(configs, besides=[axis])
     series = grouped(configs, names.get)

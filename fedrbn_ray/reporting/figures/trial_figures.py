@@ -42,7 +42,7 @@ def _one_for_each_trial(configs: Sequence[Configuration]) -> dict[Configuration,
 
 
 def _by_round(config: Configuration, column: str) -> pd.DataFrame:
-    """A column for each seed, in the rounds that all of them have, lest the mean jump."""
+    """Returns a column for each seed, in the rounds that all have, so that the mean cannot jump."""
     rounds = [outcome.rounds for outcome in config.finished or config.by_seed.values()]
     started = {
         seed: r.set_index("round")[column]
@@ -162,7 +162,7 @@ def _heat_maps(names: dict[Configuration, str], many_domains: bool) -> Figure:
 
 
 def _bands(axis: Axis, domains: list[str], **text: Any) -> None:
-    """A label in the middle of each domain's users, and a line between domains."""
+    """Puts a label in the middle of each domain's users, and a line between domains."""
     bands = grouped(range(len(domains)), domains.__getitem__)
     named = bands[:: math.ceil(len(bands) / _MOST_LABELS)]
     labels = [charts.domain_label(domains[band[0]], 10).replace("\n", "") for band in named]

@@ -32,7 +32,7 @@ _CLEAN, _WORST = "clean", "worst RA"
 
 
 def evaluation_table(study: Sequence[Configuration]) -> Table | None:
-    """What `evaluate` found, with a row for every configuration and attack."""
+    """Returns what `evaluate` found, with a row for every configuration and attack."""
     shown, seeds = shown_settings(study), most_seeds(study)
     more = ["unseen_ra"] if any(config.unseen_users for config in study) else []
     rows, numbers = [], dict[str, str]()
@@ -83,7 +83,7 @@ def attack_table(study: Sequence[Configuration]) -> Table | None:
 
 
 def corruption_table(study: Sequence[Configuration]) -> Table | None:
-    """Each corruption, as the mean over its severities."""
+    """Returns a table with a column for each corruption, as the mean over its severities."""
     names, seeds = variant_names(study), most_seeds(study)
     found: dict[tuple[Configuration, str], dict[str, list[float]]] = {}
     for config in study:
@@ -114,7 +114,7 @@ def corruption_table(study: Sequence[Configuration]) -> Table | None:
 
 
 def _scores(config: Configuration) -> dict[str, list[float]]:
-    """By attack, with a number for each seed that met it."""
+    """Returns the accuracies by attack, with a number for each seed that it ran on."""
     own = config.attack.row() | {"attack_start": config.attack.start}
     found: dict[str, list[float]] = defaultdict(list)
     for outcome in config.finished:

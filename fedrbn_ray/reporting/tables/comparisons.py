@@ -9,7 +9,6 @@ from fedrbn_ray.config.schema import TASK
 from fedrbn_ray.reporting.choosing import choose
 from fedrbn_ray.reporting.configurations import (
     Configuration,
-    SeedResult,
     finished,
     over_unseen_domains,
 )
@@ -21,7 +20,7 @@ from fedrbn_ray.reporting.uncertainty import Difference, Sample, difference, hol
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.grouping import grouped
 
-_Side = list[Configuration]  # One, or one for each domain that was left out.
+_Side = Sequence[Configuration]  # One, or one for each domain that was left out.
 _Pair = tuple[_Side, _Side]
 
 _LEFT_OUT = {
@@ -104,24 +103,23 @@ def _common(first: _Side, second: _Side) -> _Pair | None:
     return (ours, [theirs[config.settings["unseen_domains"]] for config in ours]) if ours else None
 
 
+def _measures(side: _Side) -> dict[str, dict[int, Sample]]:
+    """Returns each measure's mean over the side, for the seeds that all of it has finished."""
+    found: dict[str, dict[int, Sample]] = {}
+    for seed in sorted(side[0].by_seed):
+        if all(seed in config.by_seed and config.by_seed[seed].result for config in side):
+            scores = [samples(c.by_seed[seed], c.attack, c.metrics) for c in side]
+            for name in (name for name in scores[0] if all(name in each for each in scores)):
+                mean = weighted([each[name] for each in scores], [1 / len(side)] * len(side))
+                found.setdefault(name, {})[seed] = mean
+    return found
+
+
 def _table(pairs: Sequence[_Pair], asked: bool) -> Table | None:
-    scored = cache(samples)
-
-    def measures(side: _Side) -> dict[str, dict[int, Sample]]:
-        """By seed, for those that every configuration has."""
-        found: dict[str, dict[int, Sample]] = {}
-        for seed in sorted(side[0].by_seed):
-            results: list[SeedResult] = [c.by_seed[seed] for c in side if seed in c.by_seed]
-            if len(results) == len(side) and all(each.result for each in results):
-                all_ = [scored(each, side[0].attack, tuple(side[0].metrics)) for each in results]
-                for name in (name for name in all_[0] if all(name in each for each in all_)):
-                    mean = weighted([each[name] for each in all_], [1 / len(side)] * len(side))
-                    found.setdefault(name, {})[seed] = mean
-        return found
-
+    measures = cache(_measures)
     lines = []
     for pair in pairs:
-        first, second = map(measures, pair)
+        first, second = (measures(tuple(side)) for side in pair)
         for name in (name for name in first if name in second):
             seeds = _paired_seeds(first[name].keys(), second[name].keys())
             sides = [first[name][a] for a, _ in seeds], [second[name][b] for _, b in seeds]

@@ -21,7 +21,7 @@ from fedrbn_ray.utils.text import printable
 def _for_each(
     groups: str, make: Callable[[Sequence[Configuration]], Table | None]
 ) -> Callable[[Results], list[Table]]:
-    """Of the results' `studies` or `settings`."""
+    """Returns a function that makes a table for each of the results' `studies` or `settings`."""
     return lambda results: [
         with_protocol(table, configs)
         for configs in getattr(results, groups)
@@ -47,12 +47,12 @@ WRITERS: dict[str, Callable[[Table], str]] = {"csv": to_csv, "md": to_markdown, 
 
 
 def table_text(results: Results, table: Table, suffix: str) -> str:
-    """A table that travels on its own carries the word of what is missing."""
+    """Returns a table's file, whose notes also say what is missing from the results."""
     return WRITERS[suffix](replace(table, notes=table.notes + results.remarks))
 
 
 def print_tables(console: Console, results: Results, kinds: Sequence[str]) -> None:
-    """Then says what is missing."""
+    """Prints these kinds of table, and then says what is missing."""
     tables = [table for kind in kinds for table in TABLES[kind](results)]
     for place, table in enumerate(tables):
         console.print(("\n" if place else ""), end="")

@@ -38,7 +38,7 @@ def beyond_pdflatex(text: str) -> bool:
 
 
 def to_latex(table: Table) -> str:
-    """Floats that need the packages booktabs and graphicx: one, or one for each page."""
+    """Returns a float for each page of the table. They need the packages booktabs and graphicx."""
     table = _for_a_paper(table.readable())
     rows = [
         [
@@ -71,7 +71,7 @@ def to_latex(table: Table) -> str:
 
 
 def _for_a_paper(table: Table) -> Table:
-    """With the methods' published names, and without a column that only repeats the caption."""
+    """Gives methods their published names, and drops a column that only repeats the caption."""
     columns = [[*column] for column in zip(*table.rows, strict=True)]
     kept = []
     for place, name in enumerate(table.header):
@@ -88,7 +88,7 @@ def _for_a_paper(table: Table) -> Table:
 
 
 def _stacked(text: str, width: int, side: str) -> str:
-    """On several lines if it is long, or the whole table would have to shrink."""
+    """Breaks a long text into lines, or the whole table would have to shrink."""
     lines = textwrap.wrap(
         printable(text), max(width, len(text) // 5), break_long_words=False, break_on_hyphens=False
     )
@@ -121,7 +121,7 @@ def _tabular(table: Table, rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def figure_float(stem: str, caption: str, wide: bool) -> str:
-    """At the size that it was drawn for, unless the column is narrower."""
+    """Returns a float at the size that the figure was drawn for, unless the column is narrower."""
     body = [
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\includegraphics{{{stem}.pdf}}}}",

@@ -31,7 +31,7 @@ _CONTROL = "fedrbn-own"
 
 
 def benchmark_table(study: Sequence[Configuration]) -> Table | None:
-    """Table 2."""
+    """Returns the paper's Table 2."""
     configs = [c for c in study if column_of(c) and c.settings["test_bn"] in (None, "adv")]
 
     def labels(row: Row, extra: list[str]) -> list[str]:
@@ -42,7 +42,7 @@ def benchmark_table(study: Sequence[Configuration]) -> Table | None:
 
 
 def ablation_table(study: Sequence[Configuration]) -> Table | None:
-    """Table 1, wherever FedRBN was tested with more than its usual BN, or beside its control."""
+    """Returns the paper's Table 1, if FedRBN was tested with another BN or beside its control."""
     configs = [c for c in study if column_of(c) and c.settings["method"] in ("fedrbn", _CONTROL)]
     if all(c.values(("method", "test_bn")) == ("fedrbn", "adv") for c in configs):
         return None

@@ -40,7 +40,7 @@ class Row(NamedTuple):
 
 
 def column_of(config: Configuration) -> str | None:
-    """Which of the paper's three AT settings this is: `all`, `20%` or `first`."""
+    """Returns which of the paper's three AT settings this is: `all`, `20%` or `first`."""
     first = to_column(config.domains[:1], config.domains)
     columns = {(1, first): "first", (1, "all"): "all", (0.2, "all"): "20%"}
     if config.demoting_budgets or config.unseen_users:
@@ -55,7 +55,7 @@ def row_of(config: Configuration) -> Row:
 
 @cache
 def published(table: str, benchmark: str) -> dict[Row, dict[str, Any]]:
-    """By row and then by column, in the paper's order."""
+    """Returns the paper's figures by row and then by column, in its order."""
     frame = pd.read_csv(Path(__file__).with_name("published.csv"), dtype=str, keep_default_na=False)
     frame = frame[(frame["table"] == table) & (frame["dataset"] == benchmark)]
     rows: dict[Row, dict[str, Any]] = {}

@@ -93,7 +93,7 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
 
 
 def _best(configs: Sequence[Configuration]) -> list[Configuration]:
-    """By validation, of rows that have the same task."""
+    """Returns the rows with the best validation score among those with the same task."""
     best: list[Configuration] = []
     validated = (
         config for config in configs if config.validation is not None and not config.only_guesses
@@ -106,7 +106,7 @@ def _best(configs: Sequence[Configuration]) -> list[Configuration]:
 
 
 def trial_table(trials: Sequence[Trial], done: Mapping[str, int]) -> Table:
-    """What a dry run would train, after the rounds that are `done`."""
+    """Returns what a dry run would train, after the rounds that are `done`."""
     left = {trial.name: trial.settings.rounds - done.get(trial.name, 0) for trial in trials}
     work = sum(trial.macs * left[trial.name] for trial in trials)
     header = ["trial", "users", "AT users", "rounds", "padded images", "MACs", "paper MACs"]

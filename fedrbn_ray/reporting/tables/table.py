@@ -65,7 +65,7 @@ class Table:
 
     @cached_property
     def best(self) -> set[tuple[int, int]]:
-        """The places of the highest means among rivals, as they are printed."""
+        """Returns the places of the highest means among rivals, as they are printed."""
         scores = {
             (r, c): (entry.rivals, float(f"{entry.value.mean:.1f}"), entry.value.seeds)
             for r, row in enumerate(self.rows)
@@ -82,7 +82,7 @@ class Table:
 
     @property
     def cells(self) -> list[list[tuple[str, bool]]]:
-        """Each text, and whether it is bold."""
+        """Returns each cell's text, and whether it is bold."""
         rows = enumerate(self.texts)
         return [[(text, (r, c) in self.best) for c, text in enumerate(row)] for r, row in rows]
 

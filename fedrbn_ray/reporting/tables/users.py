@@ -82,7 +82,7 @@ def _labels(
 
 
 def unseen_table(setting: Sequence[Configuration]) -> Table | None:
-    """A pair of columns for each choice of unseen domains, and for the other domains' users."""
+    """Returns the unseen users' scores, by the domains left out and then for all other domains."""
     if not (configs := [c for c in setting if c.finished and c.unseen_users]):
         return None
     turns = [*dict.fromkeys(c.settings["unseen_domains"] for c in configs if unseen_domains(c))]
@@ -109,8 +109,8 @@ def unseen_table(setting: Sequence[Configuration]) -> Table | None:
 
 
 def _unseen_mean(side: Sequence[Configuration], left_out: bool, column: str) -> Spread | None:
-    """Of the unseen users within the domains that were left out, or outside them. It is over the
-    seeds that all of the configurations have."""
+    """Returns the spread of the unseen users within the domains that were left out, or outside
+    them, over the seeds that all of the configurations have."""
 
     def mean(config: Configuration, users: pd.DataFrame) -> float:
         there = users["domain"].isin(unseen_domains(config)) == left_out
