@@ -62,8 +62,8 @@ class Request:
         self._resuming = False
         self.notes: set[str] = set()
         self._partitions: dict[str, int] = {}  # Each file's users in a domain.
-        self.extremes = self._extremes()
-        if seeds > 1 and len({settings.seed for settings in self.extremes[::seeds]}) > 1:
+        self.points = self._points()
+        if seeds > 1 and len({settings.seed for settings in self.points[::seeds]}) > 1:
             raise InputError("the space sweeps seed already, so --seeds cannot be added to it")
 
     def resume(self, preset: str, values: dict[str, Any]) -> None:
@@ -71,13 +71,13 @@ class Request:
         self._resuming = True
         if self.launch.preset in (None, preset):
             self.preset, self.preset_values = preset, values
-            self.extremes = self._extremes()
+            self.points = self._points()
 
     @property
     def image_size(self) -> int | None:
         """Returns the images' side, or None if it is left to the data."""
         left = self.preset == "full" and "image_size" not in self._asked | self.preset_values.keys()
-        return None if left else self.extremes[0].image_size
+        return None if left else self.points[0].image_size
 
     def use_data(self, data: str, domains: Sequence[str], image_size: int | None) -> None:
         """From here on, a choice of domains is read against the data's own names."""
@@ -85,7 +85,7 @@ class Request:
         if image_size and not self.image_size:
             self.preset_values = self.preset_values | {"image_size": image_size}
         self._readings = {name: Readings(domains, name) for name in CHOOSE_DOMAINS}
-        self.extremes = self._extremes()
+        self.points = self._points()
 
     def settings(self, point: dict[str, Any]) -> list[Settings]:
         """Returns the settings of a point whose random axes are drawn, once for each seed."""
@@ -125,10 +125,10 @@ class Request:
         for name in sorted(self._asked & ONLY_IF.keys()):
             other, values = ONLY_IF[name]
             default = Settings.model_fields[name].default
-            changed = any(getattr(each, name) != default for each in self.extremes)
-            if changed and not any(getattr(each, other) in values for each in self.extremes):
+            changed = any(getattr(each, name) != default for each in self.points)
+            if changed and not any(getattr(each, other) in values for each in self.points):
                 problem = f"{name} has no effect unless {other} is {' or '.join(values)}"
-                if name == "at_beta" and any(each.method in values for each in self.extremes):
+                if name == "at_beta" and any(each.method in values for each in self.points):
                     problem += "; the methods of those names take method.beta"
                 raise InputError(problem)
 
@@ -143,7 +143,7 @@ class Request:
         self.notes.add(f"to resume, {name} {typed!r} is read as {meaning(possible[0])}")
         return possible[0]
 
-    def _extremes(self) -> list[Settings]:
+    def _points(self) -> list[Settings]:
         """Returns every point of the grids, with each of its random axes at each of its ends."""
         return [each for point in self.grid for end in _ends(point) for each in self.settings(end)]
 
@@ -162,4 +162,4 @@ def resolve(
     """Returns the launch options, and the settings of every point of a grid with every seed."""
     request = Request(flags, config, space, seeds)
     request.refuse_unread()
-    return request.launch, request.extremes
+    return request.launch, request.points

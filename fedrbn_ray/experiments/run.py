@@ -72,7 +72,7 @@ def run_experiment(
     search = Search(request, manifest.get("search"))
 
     before = manifest.get("data", {})
-    depth, data = launch.bit_depth or before.get("bit_depth"), request.extremes[0].data
+    depth, data = launch.bit_depth or before.get("bit_depth"), request.points[0].data
     if given is not None:
         data = str(store_given(given, request.image_size, depth))
     listing = list_data(data, before.get("layout"), depth, launch.folders)
@@ -80,9 +80,9 @@ def run_experiment(
     for note in sorted(request.notes):
         make_console().print(f"Note: {note}")
     for name in CHOOSE_DOMAINS:
-        if not space and getattr(request.extremes[0], name) == "each":
+        if not space and getattr(request.points[0], name) == "each":
             raise InputError(f"{name} 'each' makes a trial for each domain, so it needs tune")
-    for pool_images in {settings.pool_images for settings in request.extremes}:
+    for pool_images in {settings.pool_images for settings in request.points}:
         listing.check_first(pool_images)
 
     # Only now, so that the mistakes above are reported without the wait for torch.
@@ -93,7 +93,7 @@ def run_experiment(
     with as_in_a_new_process(), ExitStack() as stack:
         sweep = Sweep(request, search, listing, manifest.get("trials", {}))
         rerun = sweep.to_rerun()
-        backend = open_backend(launch, stack, request.extremes if sweep.asha else ())
+        backend = open_backend(launch, stack, request.points if sweep.asha else ())
         if not dry_run:
             backend.await_room()
         sizing = backend.size_trials(sweep.trials)
@@ -102,7 +102,7 @@ def run_experiment(
             sweep.print_dry_run(sizing, rerun)
             return Ended(out, True)
 
-        dataset = load_images(listing, request.extremes[0].image_size)
+        dataset = load_images(listing, request.points[0].image_size)
         if not (manifest or launch.bit_depth):
             dataset.check_brightness()
         if not before.get("keeps_repeats"):

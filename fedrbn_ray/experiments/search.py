@@ -15,7 +15,7 @@ Draw = dict[str, Any]
 
 
 def check_search(request: Request) -> None:
-    options, extremes = request.searching, request.extremes
+    options, extremes = request.searching, request.points
     judged = options.search == "optuna" or options.early_stopping == "asha"
     if judged and not all(settings.eval_every for settings in extremes):
         raise InputError("Optuna and ASHA judge by validation, so eval_every must not be 0")

@@ -65,13 +65,13 @@ class Sweep:
         if self._sources and self.asha:
             raise InputError("--reuse cannot go with ASHA, which would not judge a reused trial")
         data = listing.domains, listing.classes, listing.labels
-        files = {each.partition for each in request.extremes} - {"none"}
+        files = {each.partition for each in request.points} - {"none"}
         partitions = {file: load_partition(file, listing) for file in files}
         if search.named:  # Now, since a bad end of an axis might be drawn only hours later.
-            Planner(*data, partitions=partitions).plan(request.extremes)
+            Planner(*data, partitions=partitions).plan(request.points)
         self._planner = Planner(*data, search.named, stored, partitions)
         self.trials = self._plan()
-        self._digests = {n: plugin(n).digest for each in request.extremes for n in each.code}
+        self._digests = {n: plugin(n).digest for each in request.points for n in each.code}
 
     def about(self) -> dict[str, Any]:
         """For the manifest."""
@@ -187,7 +187,7 @@ class Sweep:
         points, space = self._search.points, self._request.space
         if space and space.builtin:  # It must work with any data. In the user's, all is wanted.
             points, self._left_out = without_too_large(points)
-        trials = self._planner.plan(points, [each.method for each in self._request.extremes])
+        trials = self._planner.plan(points, [each.method for each in self._request.points])
         return [replace(trial, extendable=False) for trial in trials] if self.asha else trials
 
     def _waves(self, folder: RunWriter) -> Iterator[list[Trial]]:

@@ -123,7 +123,7 @@ def test_a_wrong_command_would_be_noticed(text, monkeypatch):
 
 def test_the_spaces_have_as_many_trials_as_their_page_says(readers_folder):
     for file, trials in {"my-space.yaml": 4, "two-grids.yaml": 8}.items():
-        assert len(Request({}, None, load_space(file)).extremes) == trials
+        assert len(Request({}, None, load_space(file)).points) == trials
 
 
 def test_the_reference_is_up_to_date():

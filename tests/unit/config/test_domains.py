@@ -30,7 +30,7 @@ ODD += ["up-to-2", "a,b", "a", "b", " a", "b ", '"a"', "[a]", "it's", "a\nb", "a
 def read(domains, flags=None, config=None, space=None):
     request = Request(flags or {}, config, space)
     request.use_data("builtin", domains, None)
-    return [each.at_domains for each in request.extremes]
+    return [each.at_domains for each in request.points]
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,6 @@ def test_a_run_under_calfats_preset_keeps_its_uncapped_shares():
     stored = json.loads((FIXTURES / "release_0_7/run/manifest.json").read_text())
     stored = parse_manifest(json.dumps(stored | {"preset": "cifar10-calfat"}).encode(), "run")
     request = Request({"preset": "cifar10-calfat"})
-    assert request.extremes[0].label_skew == "dirichlet-capped"
+    assert request.points[0].label_skew == "dirichlet-capped"
     request.resume(stored["preset"], stored["preset_values"])
-    assert request.extremes[0].label_skew == "dirichlet"
+    assert request.points[0].label_skew == "dirichlet"
