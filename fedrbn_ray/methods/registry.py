@@ -1,11 +1,11 @@
 """From settings to a method: its class, its own settings, and those of ours that it reads."""
 
-import importlib
+import pkgutil
 import typing
 from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, ClassVar, NamedTuple, TypeGuard, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
@@ -53,16 +53,10 @@ class _Declared(Settings):
 
 
 def method_class(name: str) -> type[Method]:
-    if name in METHODS:  # The last that its file defines.
-        module = importlib.import_module(f"fedrbn_ray.methods.{name.replace('-', '_')}")
-        return [*filter(_is_method, vars(module).values())][-1]
-    if not _is_method(found := plugins.load(name)):
+    found = pkgutil.resolve_name(METHODS[name]) if name in METHODS else plugins.load(name)
+    if not (isinstance(found, type) and issubclass(found, Method)):
         raise InputError(f"the method {name} is no subclass of fedrbn_ray.api.Method")
     return found
-
-
-def _is_method(thing: object) -> TypeGuard[type[Method]]:
-    return isinstance(thing, type) and issubclass(thing, Method)
 
 
 def overrides(method: Method, hook: str) -> bool:
@@ -110,8 +104,8 @@ def _checked(key: str, own: _Own, given: Any) -> Any:
 
 
 def with_own_settings(points: Sequence[Settings], undrawn: Sequence[str] = ()) -> list[Settings]:
-    """Each point with all of its method's own settings, checked, and with no other method's.
-    A setting may also be one of the `undrawn` methods', which a search has yet to reach."""
+    """Returns each point with all of its method's own settings, checked, and with no other's. A
+    setting may also belong to an `undrawn` method, which a search has yet to reach."""
     by_method = {}
     for name in dict.fromkeys([*(settings.method for settings in points), *undrawn]):
         with user_code(f"cannot read the settings of {name}"):
@@ -141,8 +135,9 @@ def make_method(settings: Settings) -> Method:
     values = {each.attribute: settings.own.get(key, each.default) for key, each in own}
     vars(method).update(values)
     method.settings = _Declared.of(settings, kind.reads)
-    for hook in (hook for hook in _HOOKS if callable(getattr(Propagation, hook))):
-        if hasattr(kind, hook) and not callable(getattr(kind, hook)):
+    for hook in _HOOKS:
+        ours = getattr(Propagation, hook)
+        if callable(ours) and not callable(getattr(kind, hook, ours)):
             raise InputError(f"{settings.method}: its setting {hook} hides that hook; rename it")
     kind.__init__(method)
     for name in (name for name, value in values.items() if getattr(method, name) != value):
@@ -160,18 +155,19 @@ def make_method(settings: Settings) -> Method:
 
 
 def show_mixing_settings(method: Method, settings: Settings) -> None:
-    """To `propagate` alone, since sweeps merge the trials in which FedRBN's ignores them."""
+    """Lets `propagate` read `weights` and `temperature`. No other hook may, since sweeps merge the
+    trials in which FedRBN's propagation ignores them."""
     if method.propagates:
         reads = [*method.reads, "weights", "temperature"]
         method.settings = _Declared.of(settings, reads)
 
 
 def mixes_as_fedrbn(method: Method) -> bool:
-    return type(method).propagate is Propagation.propagate or not overrides(method, "propagate")
+    return type(method).propagate is Propagation.propagate
 
 
 def unread_settings(method: Method, settings: Settings) -> set[str]:
-    """The settings that the method does not read, whoever its users are."""
+    """Returns the settings that the method does not read, whoever its users are."""
     read = {"method", *method.reads}
     if method.dual_bn:
         read.add("test_bn")
@@ -182,7 +178,7 @@ def unread_settings(method: Method, settings: Settings) -> set[str]:
 
 
 def ignored_settings(method: Method, settings: Settings, at_users: int, st_users: int) -> set[str]:
-    """The settings that cannot change the result with these users."""
+    """Returns the settings that cannot change the result with these users."""
     ignored = unread_settings(method, settings)
     if (at_users < 2 or not st_users) and mixes_as_fedrbn(method):  # One source gets all weight.
         ignored |= {"weights", "temperature"} - set(method.reads)

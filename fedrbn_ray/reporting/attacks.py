@@ -8,9 +8,10 @@ from rich.console import Console
 
 from fedrbn_ray.config.evaluation import HUGE_EPSILON
 from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.reporting.charts import SCORES, legend, look, panels, styled
 from fedrbn_ray.reporting.corruptions import named_rows
-from fedrbn_ray.reporting.formats import Table, print_table
+from fedrbn_ray.reporting.figures.charts import SCORES, legend, look, panels, styled
+from fedrbn_ray.reporting.labels import model_text
+from fedrbn_ray.reporting.tables.table import Table, print_table
 from fedrbn_ray.runs.files import Row
 from fedrbn_ray.utils.text import printable
 
@@ -25,7 +26,10 @@ def print_attacks(console: Console, rows: Sequence[Row], checks: Sequence[Row]) 
         [_label(row), text, f"{row['images']:,}", *(_percent(row[name]) for name in scores)]
         for text, row in named_rows(rows)
     ]
-    notes = ["Worst RA: images that are right, and survive all attacks within ε that met them all."]
+    notes = [
+        "Worst RA: accuracy under the strongest attack on each image, among the attacks within ε "
+        "that ran on all images."
+    ]
     header = ["trial", "attack", "images", *scores.values()]
     print_table(console, Table("Test accuracy in percent", header, body, notes=notes, labels=2))
 
@@ -74,5 +78,4 @@ def _percent(score: float | None) -> str:
 
 
 def _label(row: Row) -> str:
-    bn = "" if row["test_bn"] in (None, "adv") else f" ({row['test_bn']} BN)"
-    return f"{row['trial']}{bn}"
+    return model_text(row["trial"], row["test_bn"])

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.datasets.loading import list_data
 from fedrbn_ray.datasets.photos import decode_all
-from fedrbn_ray.reporting.formats import Table, print_table
+from fedrbn_ray.reporting.tables.table import Table, print_table
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import write_output
 from fedrbn_ray.utils.terminal import make_console
@@ -47,7 +47,7 @@ def counts(listing: Listing) -> Table:
 
 
 def contact_sheet(listing: Listing) -> bytes:
-    """A PNG with a column for each class, and the first pool images of each domain."""
+    """Returns a PNG with a column for each class, and the first pool images of each domain."""
     classes, step = listing.classes[:_MOST_CLASSES], _SIDE + _GAP
     band = _ROWS_A_DOMAIN * step + 2 * _GAP
     sheet = np.full((band * len(listing.domains), step * len(classes), 3), 255, np.uint8)

@@ -9,8 +9,7 @@ from fedrbn_ray.config.domains import from_column, from_unseen_column, quoted
 from fedrbn_ray.config.schema import BUILTIN, OWN, Settings
 from fedrbn_ray.config.wording import scoring_text, value_text
 from fedrbn_ray.datasets.users import cuts
-from fedrbn_ray.reporting.formats import GUESS
-from fedrbn_ray.reporting.results import AT_SETTING, Configuration, varied
+from fedrbn_ray.reporting.configurations import AT_SETTING, Configuration, varied
 from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import listed
 
@@ -31,8 +30,9 @@ _METHODS = {
     "fedrbn-own": "FedRBN-own",
 }
 WORST_RA = "Worst RA: right when clean, under RA's attack, and under one on the nearest classes."
+GUESS = "†"
 ROLES = ("AT", "ST", "unseen")
-_SYMBOLS = {"lambda": "λ", "temperature": "T", "epsilon": "ε", "prox_mu": "μ"}
+SYMBOLS = {"lambda": "λ", "temperature": "T", "epsilon": "ε", "prox_mu": "μ"}
 
 
 def macs_text(macs: float) -> str:
@@ -40,9 +40,13 @@ def macs_text(macs: float) -> str:
     return f"{macs / 10**exponent:.2f}e{exponent}"
 
 
+def model_text(trial: str, test_bn: str | None) -> str:
+    return trial if test_bn in (None, "adv") else f"{trial} ({test_bn} BN)"
+
+
 def setting_texts(config: Configuration, names: Collection[str]) -> list[str]:
     return [
-        f"{_SYMBOLS.get(name, name.removeprefix(OWN))}={value_text(name, value)}"
+        f"{SYMBOLS.get(name, name.removeprefix(OWN))}={value_text(name, value)}"
         for name, value in config.settings.items()
         if name in names and value is not None
     ]
@@ -51,7 +55,7 @@ def setting_texts(config: Configuration, names: Collection[str]) -> list[str]:
 def variant_names(
     configs: Sequence[Configuration], besides: Collection[str] = ()
 ) -> dict[Configuration, str]:
-    """The method, and whatever else tells the configurations apart, other than who is AT."""
+    """Names each configuration by its method and whatever else differs, except who is AT."""
     names = {"lambda", *varied(configs)} - set(besides)
     found: dict[Configuration, str] = {}
     for same in grouped(configs, lambda config: config.name):
@@ -67,6 +71,17 @@ def variant_name(config: Configuration, names: set[str], besides: Collection[str
         config, names - {"method", *AT_SETTING, *(name.stands_for if name else ())}
     )
     return " ".join([name.text if name else method_name(config.settings["method"]), *texts])
+
+
+def shown_settings(configs: Sequence[Configuration]) -> list[str]:
+    has_lambda = any(config.settings["lambda"] is not None for config in configs)
+    always = ["method", "lambda"] if has_lambda else ["method"]
+    return list(dict.fromkeys(always + varied(configs)))
+
+
+def setting_labels(config: Configuration, shown: list[str]) -> list[str]:
+    own = {"method": config.name.text} if config.name else {}
+    return [own.get(name) or value_text(name, config.settings[name]) for name in shown]
 
 
 def method_text(config: Configuration) -> str:
@@ -89,7 +104,7 @@ def unseen_domains(config: Configuration) -> list[str]:
 
 
 def at_share(config: Configuration) -> float:
-    """The real share of AT users in an AT domain, after rounding."""
+    """Returns the real share of AT users in an AT domain, after rounding."""
     per_domain = config.users / (len(config.domains) - len(unseen_domains(config)))
     return config.at_users / (per_domain * len(at_domains(config)))
 
@@ -110,7 +125,7 @@ def at_text(config: Configuration) -> str:
 
 
 def at_text_over(side: Sequence[Configuration]) -> str:
-    """Of a row that leaves each domain out in turn, and with it any AT users there."""
+    """Says who is AT in a row that leaves each domain out in turn, with any AT users there."""
     if len({*map(at_text, side)}) == 1:
         return at_text(side[0])
     ratio, domains = side[0].values(AT_SETTING)
@@ -118,7 +133,7 @@ def at_text_over(side: Sequence[Configuration]) -> str:
 
 
 def attack_warnings(configs: Sequence[Configuration]) -> list[str]:
-    """What `evaluate` had to say of their results."""
+    """Returns the warnings that `evaluate` gave on these results."""
     rows = (row for config in configs for seed in config.finished for row in seed.evaluated)
     said = ((row["trial"], row["warnings"]) for row in rows if isinstance(row["warnings"], str))
     pairs = dict.fromkeys((trial, text) for trial, texts in said for text in texts.split("; "))
@@ -133,7 +148,7 @@ def images_text(data: Mapping[str, Any], trials: Sequence[Settings]) -> str:
         for kind, most in cuts(sizes["pool"], sizes.get("test", 0), settings).items():
             limits.setdefault(kind, set()).add(most)
     kinds = [f"{' or '.join(f'{n:,}' for n in sorted(limits[kind]))} {kind}" for kind in limits]
-    texts = [f"cut to {_and(kinds)} images a domain"] if kinds else []
+    texts = [f"cut to {joined(kinds, 'and')} images a domain"] if kinds else []
     side, sides = trials[0].image_size, sorted({*(data.get("sides") or ())})
     if sides and sides != [side]:
         texts.append(f"resized to {side} pixels a side from {' to '.join(map(str, sides))}")
@@ -146,11 +161,12 @@ def images_text(data: Mapping[str, Any], trials: Sequence[Settings]) -> str:
 
 def images_of(configs: Sequence[Configuration]) -> str:
     seeds = [next(iter(config.by_seed.values())) for config in configs]
-    return images_text(seeds[0].run.manifest["data"], [s.run.settings(s.trial) for s in seeds])
+    return images_text(configs[0].data, [seed.settings for seed in seeds])
 
 
-def _and(texts: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(texts[:-1]), texts[-1]]))
+def joined(texts: Sequence[str], word: str) -> str:
+    """Returns a list in words, such as `a, b or c`."""
+    return f" {word} ".join(filter(None, [", ".join(texts[:-1]), texts[-1]]))
 
 
 def study_text(*configs: Configuration) -> str:
@@ -172,7 +188,7 @@ def _setting_text(configs: Sequence[Configuration]) -> str:
 
 
 def caveats(configs: Sequence[Configuration]) -> list[str]:
-    """What a reader of any table or figure of these must know."""
+    """Returns what a reader of any table or figure of these must know."""
     names = variant_names(configs)
     guesses = [
         f"{names[c]} ({majority.mean:.1f})"
@@ -180,9 +196,8 @@ def caveats(configs: Sequence[Configuration]) -> list[str]:
         if c.only_guesses and (majority := c.spread("majority_sa"))
     ]
     note = f"{GUESS} No better than always giving the commonest class, whose SA is in brackets: "
-    return [f"{note}{listed([*dict.fromkeys(guesses)], 6)}."] * bool(guesses) + _threat_notes(
-        configs
-    )
+    on_guesses = [f"{note}{listed([*dict.fromkeys(guesses)], 6)}."] if guesses else []
+    return on_guesses + _threat_notes(configs)
 
 
 def _threat_notes(configs: Sequence[Configuration]) -> list[str]:

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from rich.console import Console
 
-from fedrbn_ray.reporting.attack_table import attack_table, corruption_table
-from fedrbn_ray.reporting.comparisons import comparison_tables
-from fedrbn_ray.reporting.formats import Table, print_table, to_csv, to_markdown
-from fedrbn_ray.reporting.latex import to_latex
-from fedrbn_ray.reporting.paper_tables import ablation_table, benchmark_table
-from fedrbn_ray.reporting.protocol import with_protocol
-from fedrbn_ray.reporting.results import Configuration, Results
-from fedrbn_ray.reporting.summary import evaluation_table, summary_table
-from fedrbn_ray.reporting.user_tables import domain_table, unseen_table, user_table
+from fedrbn_ray.reporting.configurations import Configuration
+from fedrbn_ray.reporting.results import Results
+from fedrbn_ray.reporting.tables.attacks import attack_table, corruption_table, evaluation_table
+from fedrbn_ray.reporting.tables.comparisons import comparison_tables
+from fedrbn_ray.reporting.tables.latex import to_latex
+from fedrbn_ray.reporting.tables.paper import ablation_table, benchmark_table
+from fedrbn_ray.reporting.tables.summary import summary_table
+from fedrbn_ray.reporting.tables.table import Table, print_table, to_csv, to_markdown, with_protocol
+from fedrbn_ray.reporting.tables.users import domain_table, unseen_table, user_table
 from fedrbn_ray.utils.text import printable
 
 
 def _for_each(
     groups: str, make: Callable[[Sequence[Configuration]], Table | None]
 ) -> Callable[[Results], list[Table]]:
-    """Of the results' `studies` or `settings`."""
+    """Returns a function that makes a table for each of the results' `studies` or `settings`."""
     return lambda results: [
         with_protocol(table, configs)
         for configs in getattr(results, groups)
@@ -28,7 +29,7 @@ def _for_each(
     ]
 
 
-TABLES: dict[str, Callable[[Results], list[Table]]] = {
+_MAKERS: dict[str, Callable[[Results], list[Table]]] = {
     "summary": lambda results: [table] if (table := summary_table(results.configs)) else [],
     "users": _for_each("studies", user_table),
     "unseen": _for_each("settings", unseen_table),
@@ -40,16 +41,18 @@ TABLES: dict[str, Callable[[Results], list[Table]]] = {
     "corruptions": _for_each("studies", corruption_table),
     "domains": _for_each("studies", domain_table),
 }
+# A report both prints and writes its tables, and the intervals are slow to compute.
+TABLES = {kind: lru_cache(1)(make) for kind, make in _MAKERS.items()}
 WRITERS: dict[str, Callable[[Table], str]] = {"csv": to_csv, "md": to_markdown, "tex": to_latex}
 
 
 def table_text(results: Results, table: Table, suffix: str) -> str:
-    """A table that travels on its own carries the word of what is missing."""
+    """Returns a table's file, whose notes also say what is missing from the results."""
     return WRITERS[suffix](replace(table, notes=table.notes + results.remarks))
 
 
 def print_tables(console: Console, results: Results, kinds: Sequence[str]) -> None:
-    """Then says what is missing."""
+    """Prints these kinds of table, and then says what is missing."""
     tables = [table for kind in kinds for table in TABLES[kind](results)]
     for place, table in enumerate(tables):
         console.print(("\n" if place else ""), end="")

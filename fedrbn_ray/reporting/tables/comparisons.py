@@ -7,16 +7,20 @@ from typing import NamedTuple
 
 from fedrbn_ray.config.schema import TASK
 from fedrbn_ray.reporting.choosing import choose
-from fedrbn_ray.reporting.formats import Entry, Number, Table
+from fedrbn_ray.reporting.configurations import (
+    Configuration,
+    finished,
+    over_unseen_domains,
+)
 from fedrbn_ray.reporting.labels import at_text_over, attack_warnings, caveats, variant_names
-from fedrbn_ray.reporting.protocol import with_protocol
-from fedrbn_ray.reporting.results import Configuration, Results, SeedResult, over_unseen_domains
+from fedrbn_ray.reporting.results import Results
 from fedrbn_ray.reporting.samples import samples
+from fedrbn_ray.reporting.tables.table import Entry, Number, Table, with_protocol
 from fedrbn_ray.reporting.uncertainty import Difference, Sample, difference, holm, weighted
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.grouping import grouped
 
-_Side = list[Configuration]  # One, or one for each domain that was left out.
+_Side = Sequence[Configuration]  # One, or one for each domain that was left out.
 _Pair = tuple[_Side, _Side]
 
 _LEFT_OUT = {
@@ -37,10 +41,9 @@ class _Line(NamedTuple):
 
 
 def comparison_tables(results: Results) -> list[Table]:
-    finished = [config for config in results.configs if config.finished]
     pairs = [pair for words in results.compared for pair in _asked(results.configs, *words)]
     if not results.compared:
-        pairs = list(_against_the_best(finished))
+        pairs = list(_against_the_best(finished(results.configs)))
     pairs = list({(frozenset((*a, *b))): (a, b) for a, b in pairs}.values())
     same_setting = grouped(pairs, lambda pair: pair[0][0].setting)
     return [table for each in same_setting if (table := _table(each, bool(results.compared)))]
@@ -51,34 +54,45 @@ def _task(side: _Side) -> object:
     return side[0].values(sorted(TASK - {"seed", "unseen_domains"})), unseen == {"none"}
 
 
+def _same_versions(first: _Side, second: _Side) -> bool:
+    """Returns whether each file of the user's that both use is in one version. Otherwise an edit
+    would pass for an effect of what the rows are compared by."""
+    ours, theirs = first[0].versions, second[0].versions
+    return all(ours[file] == theirs[file] for file in ours.keys() & theirs.keys())
+
+
 def _against_the_best(configs: Sequence[Configuration]) -> Iterator[_Pair]:
-    for rivals in grouped(over_unseen_domains(configs), _task):
-        best = max(rivals, key=lambda side: fmean(config.validation or 0 for config in side))
-        yield from filter(None, (_common(best, side) for side in rivals if side is not best))
+    for sides in grouped(over_unseen_domains(configs), _task):
+        best = max(sides, key=lambda side: fmean(config.validation or 0 for config in side))
+        rivals = (side for side in sides if side is not best and _same_versions(best, side))
+        yield from filter(None, (_common(best, side) for side in rivals))
 
 
 def _asked(configs: Sequence[Configuration], first: str, second: str) -> list[_Pair]:
     """Rows meet those with the same users and attack, or the one row that is meant."""
-    ours, theirs = (
-        over_unseen_domains(c for c in choose(configs, words, "--compare").configs if c.finished)
-        for words in (first, second)
-    )
+    chosen = [choose(configs, words, "--compare") for words in (first, second)]
+    ours, theirs = (over_unseen_domains(finished(each.configs)) for each in chosen)
     if not (ours and theirs):
         raise InputError(f"--compare {second if ours else first!r} fits no row that has finished")
+    versions_named = all("version" in each.settings for each in chosen)
     pairs = []
     for side in ours:
         others = [each for each in theirs if each[0].settings["data"] == side[0].settings["data"]]
+        others = [each for each in others if versions_named or _same_versions(side, each)]
         alike = [each for each in others if _task(each) == _task(side)]
-        rivals = alike or (others if len(others) == 1 else [])
-        for each in (each for each in rivals if set(each) != set(side)):
-            pair = _common(side, each) or (
-                len(ours) == len(side) == len(each) == 1 and (side, each)
-            )
-            pairs += [pair] if pair else []
+        for each in alike or (others if len(others) == 1 else []):
+            if set(each) == set(side):
+                continue
+            if pair := _common(side, each):
+                pairs.append(pair)
+            elif len(ours) == len(side) == len(each) == 1:
+                pairs.append((side, each))
     if not pairs:
+        advice = ". To compare two versions of a file of yours, give version= in both"
         raise InputError(
             f"--compare finds no pair of {first!r} and {second!r}; they must be different rows on "
             "the same data, and have the same users and attack unless the second is a single row"
+            + (advice if any(side[0].versions for side in ours) else "")
         )
     return pairs
 
@@ -89,24 +103,23 @@ def _common(first: _Side, second: _Side) -> _Pair | None:
     return (ours, [theirs[config.settings["unseen_domains"]] for config in ours]) if ours else None
 
 
+def _measures(side: _Side) -> dict[str, dict[int, Sample]]:
+    """Returns each measure's mean over the side, for the seeds that all of it has finished."""
+    found: dict[str, dict[int, Sample]] = {}
+    for seed in sorted(side[0].by_seed):
+        if all(seed in config.by_seed and config.by_seed[seed].result for config in side):
+            scores = [samples(c.by_seed[seed], c.attack, c.metrics) for c in side]
+            for name in (name for name in scores[0] if all(name in each for each in scores)):
+                mean = weighted([each[name] for each in scores], [1 / len(side)] * len(side))
+                found.setdefault(name, {})[seed] = mean
+    return found
+
+
 def _table(pairs: Sequence[_Pair], asked: bool) -> Table | None:
-    scored = cache(samples)
-
-    def measures(side: _Side) -> dict[str, dict[int, Sample]]:
-        """By seed, for those that every configuration has."""
-        found: dict[str, dict[int, Sample]] = {}
-        for seed in sorted(side[0].by_seed):
-            results: list[SeedResult] = [c.by_seed[seed] for c in side if seed in c.by_seed]
-            if len(results) == len(side) and all(each.result for each in results):
-                all_ = [scored(each, side[0].attack, tuple(side[0].metrics)) for each in results]
-                for name in (name for name in all_[0] if all(name in each for each in all_)):
-                    mean = weighted([each[name] for each in all_], [1 / len(side)] * len(side))
-                    found.setdefault(name, {})[seed] = mean
-        return found
-
+    measures = cache(_measures)
     lines = []
     for pair in pairs:
-        first, second = map(measures, pair)
+        first, second = (measures(tuple(side)) for side in pair)
         for name in (name for name in first if name in second):
             seeds = _paired_seeds(first[name].keys(), second[name].keys())
             sides = [first[name][a] for a, _ in seeds], [second[name][b] for _, b in seeds]

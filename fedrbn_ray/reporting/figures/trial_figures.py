@@ -12,11 +12,15 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedrbn_ray.reporting import charts
-from fedrbn_ray.reporting.charts import Chart, draw_spreads
+from fedrbn_ray.reporting.configurations import (
+    Configuration,
+    by_at_setting,
+    finished,
+    varied,
+)
+from fedrbn_ray.reporting.figures import charts
+from fedrbn_ray.reporting.figures.charts import Chart, draw_spreads
 from fedrbn_ray.reporting.labels import at_text, variant_name, variant_names
-from fedrbn_ray.reporting.results import Configuration, by_at_setting, varied
-from fedrbn_ray.reporting.user_tables import role_spread
 from fedrbn_ray.utils.grouping import grouped
 
 _CURVES = {
@@ -38,7 +42,7 @@ def _one_for_each_trial(configs: Sequence[Configuration]) -> dict[Configuration,
 
 
 def _by_round(config: Configuration, column: str) -> pd.DataFrame:
-    """A column for each seed, in the rounds that all of them have, lest the mean jump."""
+    """Returns a column for each seed, in the rounds that all have, so that the mean cannot jump."""
     rounds = [outcome.rounds for outcome in config.finished or config.by_seed.values()]
     started = {
         seed: r.set_index("round")[column]
@@ -77,7 +81,7 @@ def learning_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
 
 
 def domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
-    for configs in by_at_setting([config for config in study if config.finished]):
+    for configs in by_at_setting(finished(study)):
         names, domains = variant_names(configs), configs[0].domains
         series, cut = charts.legible([[config] for config in configs])
         looks = dict(
@@ -105,7 +109,7 @@ def _by_domain(
         y = [row + charts.beside(place, len(looks)) for row in range(len(domains))]
         style = {"marker": look.marker, "color": look.colour, "zorder": 3}
         for role, (column, panel) in product(roles, axes.items()):
-            spreads = [role_spread(config, domain, role, column) for domain in domains]
+            spreads = [config.role_spread(domain, role, column) for domain in domains]
             draw_spreads(panel, y, spreads, in_rows=True, **style, **of(role))
         axes["ra"].plot([], [], linestyle="none", label=names[config], **style)
     for role in roles:
@@ -158,7 +162,7 @@ def _heat_maps(names: dict[Configuration, str], many_domains: bool) -> Figure:
 
 
 def _bands(axis: Axis, domains: list[str], **text: Any) -> None:
-    """A label in the middle of each domain's users, and a line between domains."""
+    """Puts a label in the middle of each domain's users, and a line between domains."""
     bands = grouped(range(len(domains)), domains.__getitem__)
     named = bands[:: math.ceil(len(bands) / _MOST_LABELS)]
     labels = [charts.domain_label(domains[band[0]], 10).replace("\n", "") for band in named]
