@@ -4,12 +4,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from fedrbn_ray.backends.failures import explain
-from fedrbn_ray.config.catalogue import PAPER_METHODS
+from fedrbn_ray.config.catalogue import METHODS, PAPER_METHODS
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.experiments.dry_step import DrySteps
 from fedrbn_ray.federated.cost import RoundCost, round_cost
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.base import Passes
+from fedrbn_ray.models.handling import Handling
 
 
 class Costs:
@@ -33,6 +34,10 @@ class Costs:
         settings, roles = spec.settings, {user.at for user in users}
         if settings.method in PAPER_METHODS:
             return [spec.method._passes(at, calibrate=True in roles) for at in (False, True)]
+        if settings.method in METHODS:  # Its passes are the same on any network.
+            settings = settings.model_copy(update={"model": "small", "image_size": 8})
+            handling = Handling(spec.handling.normalization)
+            spec = TrialSpec.of(settings, spec.num_classes, handling=handling)
         key = frozenset(roles), repr(settings.model_copy(update={"seed": 0}))
         if key not in self._passes:
             tried = DrySteps(spec, users)

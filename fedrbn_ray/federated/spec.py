@@ -41,7 +41,7 @@ class TrialSpec:
         return cls(settings, build, num_classes, **more)
 
     def for_stored(self, names: Set[str]) -> "TrialSpec":
-        """For a state with these tensors. Releases up to 0.5 gave all BN a moving average."""
+        """Returns the spec for a stored state, which may have a moving average in every BN."""
         return (
             self
             if names == self.network().tensors().keys()

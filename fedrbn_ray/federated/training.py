@@ -160,7 +160,7 @@ class Trainer:
         """The weights that gave the ST users their BN_a, if any did."""
         sources, method = state.sources(self.users), self.spec.method
         if state.alpha is None and method.propagates and mixes_as_fedrbn(method):
-            server = self._server(state)  # Checkpoints of releases up to 0.4 lack them.
+            server = self._server(state)  # A checkpoint need not hold them.
             server.propagate(state, sources, self._targets)
             state = server.end(state)
         return None if state.alpha is None else Alpha(self._targets, sources, state.alpha)
