@@ -1,28 +1,32 @@
 """Run folders without Ray: with scores that a test dictates, or trained in this process."""
 
 import io
+import json
 from unittest import mock
 
 import numpy as np
 from support import make_trials
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fedrbn_ray import load_results
+from fedrbn_ray.config.attack import Attack
 from fedrbn_ray.config.request import Request, resolve
 from fedrbn_ray.config.spaces import load_space
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.users import divide
 from fedrbn_ray.experiments.run import run_experiment
-from fedrbn_ray.federated.reports import FinalReport, RoundReport, Score, UserReport
+from fedrbn_ray.federated.reports import RoundReport, Score, UserReport
 from fedrbn_ray.federated.reports import Tested as Scores
 from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.reporting.tables import print_tables
-from fedrbn_ray.runs.layout import WEIGHTS
-from fedrbn_ray.runs.records import Placement
-from fedrbn_ray.runs.writer import RunWriter
+from fedrbn_ray.runs.files import RunFiles
+from fedrbn_ray.runs.folder import RunFolder
+from fedrbn_ray.runs.jobs import Job, Target
+from fedrbn_ray.runs.opening import Resume, open_run
+from fedrbn_ray.runs.records import Finished, Placement
+from fedrbn_ray.runs.store import Folder
 from fedrbn_ray.utils.terminal import make_console
 
-ABOUT = {"command": "tune", "space": "space", "left_out": []}
+ABOUT = {"command": "tune", "space": "space", "left_out": [], "code": {}}
 
 
 def space_of(path, space):
@@ -31,6 +35,10 @@ def space_of(path, space):
         (file := path.with_suffix(".yaml")).write_text(space)
         space = str(file)
     return load_space(space)
+
+
+def writer(path, trials, about, resume=False):
+    return open_run(RunFiles(Folder(path), path), trials, about, Resume() if resume else None)
 
 
 class Dictated:
@@ -55,7 +63,7 @@ class Dictated:
         data = {"fingerprint": pixels, "notes": [], "classes": list(classes)}
         about = {"created": "", "packages": {"torch": "", "ray": "", "fedrbn-ray": release}}
         about["data"] = data | {"domains": {name: {"pool": pool, "test": test} for name in domains}}
-        self.folder = RunWriter(path, self.trials, ABOUT | about, resume)
+        self.folder = writer(path, self.trials, ABOUT | about, resume)
 
     def finish(self, trial, ra, val=50, device="cpu"):
         """ST users score 10 below `ra`, unseen ones 20, and each further test-time BN 1 more."""
@@ -71,25 +79,36 @@ class Dictated:
             users += [UserReport(u.id, u.domain, "unseen", 9, 9, ra - 20, 70) for u in unseen]
             apart = Score(ra - 20, 70) if unseen else None
             tests[bn] = Scores(Score(val, val), Score(ra + more, 80), users, apart)
-        for name in WEIGHTS:
-            self.folder.files.write(f"{self.folder.trial_folders[trial.name]}/{name}", b"")
         self.folder.on_round(trial, RoundReport(1, 1, {"clean": 2}, Score(val, val)))
-        self.folder.on_finish(
-            trial, FinalReport(1, tests, None, []), [Placement("", 1, 1, 0, [], device, "", 1)]
-        )
+        report = Finished(1, tests, None, [], weights=f"after {trial.settings.rounds}", files={})
+        self.folder.on_finish(trial, report, [Placement("", 1, 1, 0, [], device, "", 1)])
 
     def finish_all(self, ra=lambda settings: 40):
         for trial in self.trials:
             self.finish(trial, ra(trial.settings))
         return self.path
 
-    def evaluated(self, **columns):
-        """With every finished trial attacked once more."""
-        attack = {"attack": "fgsm", "norm": "Linf", "epsilon": 0.1, "steps": 1, "restarts": 1}
-        rest = {"test_samples": 9, "worst_ra": 1, "worst_of": "FGSM", "warnings": "", "code": ""}
-        results = load_results(self.path).assign(**attack | rest | columns)
-        results.to_csv(self.path / "evaluations.csv", index=False)
+    def evaluated(self, samples=100, **changes):
+        """With every result attacked once more, on 100 images a user, and to the same scores."""
+        run, attack = RunFolder(Folder(self.path)), Attack("fgsm", 0.1, 1)._replace(**changes)
+        for name, result in run.tested.items():
+            for row in result.scores:
+                target = Target(name, result.weights, row["test_bn"], row["threat_model"], None)
+                users = range(row["users"] + row["unseen_users"])
+                job = Job(target, attack, samples, False, len(users))
+                job.clean = dict.fromkeys(users, np.arange(100) < row["sa"])
+                job.attacked = dict.fromkeys(users, np.arange(100) < row["ra"])
+                job.save(run)
         return self.path
+
+
+def as_format_1(path):
+    """Leaves a run that has no attacks only with its tables, as the first format had them."""
+    for file in [*path.rglob("result.json"), *path.rglob("rounds.jsonl")]:
+        file.unlink()
+    stored = json.loads((path / "manifest.json").read_text())
+    (path / "manifest.json").write_text(json.dumps(stored | {"format_version": 1}))
+    return path
 
 
 def without_figures():

@@ -15,7 +15,9 @@ from fedrbn_ray.federated.reports import BROKEN, FinalReport, RoundReport
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Training
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
-from fedrbn_ray.runs.records import Observer, Placement, Trial
+from fedrbn_ray.runs.layout import LAST, MODEL, RESULT
+from fedrbn_ray.runs.records import Finished, Observer, Placement, Trial
+from fedrbn_ray.runs.result import file_digest, weights_digest
 from fedrbn_ray.runs.store import Store
 from fedrbn_ray.runs.weights import write_weights
 from fedrbn_ray.runs.writer import RunWriter
@@ -30,14 +32,15 @@ class RunContext:
     store: Store
     folders: dict[str, str]
     fingerprint: str
-    reached: dict[str, int]  # The last round that each trial has in rounds.csv.
+    reached: dict[str, int]  # The last round that each trial has on record.
 
     @classmethod
     def of(cls, folder: RunWriter) -> "RunContext":
-        return cls(folder.files.store, folder.trial_folders, folder.fingerprint, folder.reached)
+        folders = {name: entry["folder"] for name, entry in folder.entries.items()}
+        return cls(folder.files.store, folders, folder.fingerprint, folder.reached)
 
 
-Event = str | RoundReport | FinalReport | TrialError  # The first is a notice.
+Event = str | RoundReport | Finished | TrialError  # The first is a notice.
 
 
 def tell(observers: list[Observer], trial: Trial, event: Event, actors: list[Placement]) -> None:
@@ -46,7 +49,7 @@ def tell(observers: list[Observer], trial: Trial, event: Event, actors: list[Pla
             observer.on_notice(trial, event)
         elif isinstance(event, RoundReport):
             observer.on_round(trial, event)
-        elif isinstance(event, FinalReport):
+        elif isinstance(event, Finished):
             observer.on_finish(trial, event, actors)
         else:
             observer.on_failure(trial, event.cause, event.traceback)
@@ -92,8 +95,8 @@ class TrialRunner:
         federation = Federation(spec, users, clients, trial.image_costs, trial.start, unseen)
         self._training = Training(federation, checkpoint)
 
-    def advance(self) -> RoundReport | FinalReport:
-        """A round, or after the last one the test."""
+    def advance(self) -> RoundReport | Finished:
+        """Runs a round, or after the last one the test."""
         if self._unlisted:
             return self._unlisted.popleft()
         training = self._training
@@ -117,17 +120,25 @@ class TrialRunner:
             ended = self._training.checkpoint, set(self._checkpoints.trained_with)
             self._warm_ups.kept = WarmUp(self._trial, [*reports], *ended)
 
-    def _finish(self) -> FinalReport:
+    def _finish(self) -> Finished:
         last, chosen = self._training.final_states()
-        for name, state in {"last": last, "model": chosen}.items():
-            with self._store.writing(f"{self._folder}/{name}.safetensors") as path:
+        final = self._with_notes(self._training.test(self._trial.test_bns, chosen))
+        store, folder, files = self._store, self._folder, {}
+        with store.writing(f"{folder}/{LAST}") as one, store.writing(f"{folder}/{MODEL}") as other:
+            for name, path, state in ((LAST, one, last), (MODEL, other, chosen)):
                 write_weights(path, state, self._trial.settings)
-        final = self._training.test(self._trial.test_bns, chosen)
+                files[name] = file_digest(path.read_bytes())
+            weights = weights_digest(other.read_bytes())
+            # An earlier result has stood until now, and must not stand beside these weights.
+            store.delete(f"{folder}/{RESULT}")
+        return Finished(**vars(final), weights=weights, files=files)
+
+    def _with_notes(self, final: FinalReport) -> FinalReport:
         if broken := sum(report.logged.get(BROKEN, 0) for report in self._checkpoints.reports):
             note = f"{broken:.0f} update(s) were huge or not finite, and left to the aggregator"
             final = replace(final, notes=[*final.notes, note])
         mixed = sorted(self._checkpoints.trained_with)
-        # The manifest will name what tested it, which may have trained no round at all.
+        # The result will name what tested it, which may have trained no round at all.
         ours = (each.startswith(self._release) and each.endswith(self._code) for each in mixed)
         if len(mixed) > 1 or not all(ours):
             note = f"it trained with {' and with '.join(mixed)}, so no unbroken run gives the same"

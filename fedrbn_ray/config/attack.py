@@ -34,13 +34,9 @@ class Attack(NamedTuple):
 
     def row(self) -> dict[str, Any]:
         """By the columns of evaluations.csv."""
-        numbers = {name: getattr(self, name) for name in self._fields[1:5]}
-        return {"attack": self.name, "norm": self.norm, **numbers}
-
-    def later_columns(self) -> dict[str, Any]:
-        """The last ones, so that the released ones keep their places."""
-        start = "none" if self.kind in ("fgsm", "corruptions") else self.start
-        return {"attack_start": start} | {name: getattr(self, name) for name in self._fields[6:]}
+        row = self._asdict() | {"norm": self.norm}
+        row["attack"], start = row.pop("name"), row.pop("start")
+        return row | {"attack_start": "none" if self.kind in ("fgsm", "corruptions") else start}
 
 
 def scoring_attack(settings: Mapping[str, Any], epsilon: float | None = None) -> Attack:

@@ -8,11 +8,11 @@ from fedrbn_ray.methods.fedrbn import propagate_uniformly
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.dual_bn import Statistics
 from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.runs.layout import RESULTS, USERS
+from fedrbn_ray.runs.layout import MODEL
+from fedrbn_ray.runs.migrations import is_comparable
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.weights import read_weights
 from fedrbn_ray.utils import plugins
-from fedrbn_ray.utils.code_digest import DIGEST_LENGTH
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.paths import ShortPaths
 from fedrbn_ray.utils.tracebacks import user_code
@@ -33,7 +33,7 @@ def tested_bn(run: StoredRun, trial: str, asked: str | None) -> str | None:
     tested = [point["test_bn"] for point in run.trials[trial]["points"]]
     if tested[0] is None or not run.trials[trial]["at_users"]:
         return None if tested[0] is None else "clean"
-    mixes = any(row["temperature"] for row in run.rows(RESULTS, trial))
+    mixes = any(row["temperature"] is not None for row in run.tested[trial].scores)
     if asked == "adv-uniform" and not mixes:  # Its weights are uniform, or there are none.
         return "adv"
     return asked or ("adv" if "adv" in tested else str(tested[0]))
@@ -62,8 +62,8 @@ def code_digest(run: StoredRun, trial: str, choice: Choice) -> str | None:
     if not plugins.is_reference(reference := model_reference(run, trial, choice)):
         return None
     stored: str = run.trials[trial].get("code", {}).get(run.settings(trial).model, "")
-    # One by an older rule cannot be compared, and the attacks on record go by it.
-    older = 0 < len(stored) < DIGEST_LENGTH and not choice.model
+    # The attacks on record go by the stored one.
+    older = stored and not is_comparable(stored) and not choice.model
     return stored if older else plugins.plugin(reference).digest
 
 
@@ -78,9 +78,8 @@ def load_model(
     handling = Handling.stored(entry)
     spec = TrialSpec.of(settings.model_copy(update=changes), len(run.classes), handling=handling)
 
-    file = f"{entry['folder']}/model.safetensors"
-    path = f"{run.store}/{file.removeprefix('./')}"
-    state = read_weights(run.read(file), path, settings, entry["users"], entry["unseen_users"])
+    content, path = run.read(trial, MODEL), f"{run.store}/{run.path(trial, MODEL)}"
+    state = read_weights(content, path, settings, entry["users"], entry["unseen_users"])
     shared, local = state.shared, state.local
     with user_code(f"cannot build the model {reference}"):
         f = (spec := spec.for_stored((shared | local[0]).keys())).network()
@@ -90,7 +89,7 @@ def load_model(
         if differ := stored.items() ^ shapes.items():
             raise InputError(f"the run's weights do not fit {reference}, at {min(differ)[0]}")
 
-    at = {int(row["user"]) for row in run.rows(USERS, trial) if row["role"] == "AT"}
+    at = {row["user"] for row in run.tested[trial].users if row["role"] == "AT"}
     sources = sorted(at & state.trained)
     if test_bn == "adv-uniform":
         local = propagate_uniformly(f.bn_layers, local, sources, sorted(local.keys() - at))

@@ -6,8 +6,9 @@ from functools import cached_property
 
 from fedrbn_ray.config.evaluation import Choice, Evaluation
 from fedrbn_ray.evaluation.stored_model import StoredModel, load_model
-from fedrbn_ray.runs.layout import USERS, WEIGHTS
+from fedrbn_ray.runs.layout import MODEL
 from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.result import file_digest
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.text import listed
 
@@ -20,8 +21,7 @@ class _Trial:
     @cached_property
     def digest(self) -> str:
         """A trial may be trained anew under its old name."""
-        weights = self.run.read(f"{self.run.trials[self.name]['folder']}/{WEIGHTS[0]}")
-        return hashlib.sha256(weights).hexdigest()
+        return file_digest(self.run.read(self.name, MODEL))
 
     @cached_property
     def model(self) -> StoredModel:
@@ -29,9 +29,9 @@ class _Trial:
         return load_model(self.run, self.name, Choice(), threat_model="pixel")
 
     @cached_property
-    def domains(self) -> dict[str, str]:
+    def domains(self) -> dict[int, str]:
         """Of its users."""
-        return {row["user"]: row["domain"] for row in self.run.rows(USERS, self.name)}
+        return {row["user"]: row["domain"] for row in self.run.tested[self.name].users}
 
     @property
     def users(self) -> int:

@@ -21,9 +21,7 @@ from fedrbn_ray.config.layers import Layer, validate
 from fedrbn_ray.config.values import limit
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import users_per_test_set
-from fedrbn_ray.evaluation.robustness import checks
 from fedrbn_ray.evaluation.stored_model import code_digest, load_model, tested_bn
-from fedrbn_ray.evaluation.tables import Evaluations
 from fedrbn_ray.evaluation.tasks import tasks_left
 from fedrbn_ray.evaluation.transfer import Source, sources
 from fedrbn_ray.federated.messages import Broadcast, Clients
@@ -33,10 +31,14 @@ from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.normalization import NORMALIZATIONS
 from fedrbn_ray.reporting.attacks import epsilon_figure, print_attacks
 from fedrbn_ray.reporting.labels import images_text
+from fedrbn_ray.runs.attack_tables import Evaluations
+from fedrbn_ray.runs.folder import RunFolder
 from fedrbn_ray.runs.jobs import Job, Target, stored_jobs
-from fedrbn_ray.runs.layout import EVALUATION_FIGURE, EVALUATION_FILES, EVALUATIONS, LOG, USERS
+from fedrbn_ray.runs.layout import EVALUATION_FIGURE, EVALUATION_FILES, EVALUATIONS, LOG
 from fedrbn_ray.runs.lock import sole_writer
+from fedrbn_ray.runs.migrations import upgrade
 from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.robustness import checks
 from fedrbn_ray.runs.store import Folder
 from fedrbn_ray.utils.errors import EvaluationError, InputError, StorageError, require
 from fedrbn_ray.utils.grouping import grouped
@@ -64,8 +66,10 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
     with ExitStack() as stack:
         try:
             stack.enter_context(sole_writer(run.store))
+            upgrade(run.store, RunFolder(run.store).manifest)
         except StorageError as error:
             raise InputError(str(error)) from None
+        run = StoredRun(where)  # As it is under the lock.
         known = stored_jobs(run)
         place = 1 + max((job.place for job in known.values()), default=0)
         wanted: list[Job] = []
@@ -73,7 +77,7 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
             for job in _jobs(run, trial, asked, by_trial[trial]):
                 job.place = place + len(wanted)
                 if (old := known.setdefault(job.key, job)).revision < job.revision:
-                    job.place, known[job.key] = old.place, job
+                    job.place, job.path, known[job.key] = old.place, old.path, job
                 wanted.append(known[job.key])
         if not wanted:
             raise InputError("the source is the one trial that it would attack; name another")
@@ -81,12 +85,10 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
         if left := [job for job in dict.fromkeys(wanted) if not job.finished]:
             _attack(run, asked, by_trial, left, open_backend(launch, stack), stack)
             console.print()
-        tables = Evaluations(run, list(known.values()))
+        tables = Evaluations(run, known.values())
         tables.write()
         if figure := epsilon_figure(tables.checks(known.values())):
             run.store.write(EVALUATION_FIGURE, figure)
-        else:
-            run.store.delete(EVALUATION_FIGURE)
     if images := images_text(run.manifest["data"], [*map(run.settings, run.finished(asked.trial))]):
         console.print(f"The run's images are {images}.\n")
     print_attacks(console, tables.of_models(wanted), tables.checks(wanted))
@@ -105,8 +107,8 @@ def _jobs(run: StoredRun, trial: str, asked: Evaluation, source: Source) -> list
             "pgd and cw in linf can follow; pass --threat-model pixel"
         )
     code, test_bn = code_digest(run, trial, asked), tested_bn(run, trial, asked.test_bn)
-    target = Target(trial, settings.rounds, test_bn, threat_model, code)
-    most = max(int(row["test_images"]) for row in run.rows(USERS, trial))
+    target = Target(trial, run.tested[trial].weights, test_bn, threat_model, code)
+    most = max(row["test_images"] for row in run.tested[trial].users)
     samples = asked.test_samples if limit(asked.test_samples, most) < most else "all"
     attacks, users = asked.attacks(settings, source.text), run.user_count(trial)
     if "transfer" in asked.attack:
@@ -208,8 +210,8 @@ def _attack_model(
                 job.clean[k], job.attacked[k] = np.array(result.clean), np.array(result.attacked)
                 advance(1)
             while unsaved and time.monotonic() > due:
-                unsaved.pop().save(run.store)
+                unsaved.pop().save(run)
                 due = 0 if unsaved else time.monotonic() + _SECONDS_BETWEEN_SAVES
     finally:
         for job in unsaved:
-            job.save(run.store)
+            job.save(run)

@@ -20,7 +20,7 @@ from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.parts import check_parts
-from fedrbn_ray.runs.layout import COLUMNS
+from fedrbn_ray.runs.layout import COLUMNS, RESULTS, ROUNDS, USERS
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
 from fedrbn_ray.runs.resuming import model_key
 from fedrbn_ray.utils.errors import InputError, TooLargeError
@@ -140,7 +140,7 @@ class Planner:
 
 
 def _check_functions(settings: Settings) -> None:
-    own, taken = metrics(settings.metric), {name for each in COLUMNS.values() for name in each}
+    own, taken = metrics(settings.metric), {c for t in (RESULTS, ROUNDS, USERS) for c in COLUMNS[t]}
     if len(own) < settings.metric.count(",") + bool(own):
         raise InputError(f"two of the metrics {settings.metric} have one name; rename one")
     for name in (name for name in own if taken & {name, f"val_{name}", f"unseen_{name}"}):

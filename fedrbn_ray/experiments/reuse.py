@@ -10,19 +10,16 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from fedrbn_ray.config.layers import flag
+from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.experiments.planning import Planner
-from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
-from fedrbn_ray.runs.layout import FILE_DIGESTS, ROUNDS
+from fedrbn_ray.runs.layout import FILE_DIGESTS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError, StorageError
-from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.source import SOURCE, source_digest
-
-_PARTS = ("method", "model", "aggregator", "metric")
 
 
 class Match(NamedTuple):
@@ -46,18 +43,18 @@ class Conditions:
         ours = [(d.name, len(d.pool)) for d in self.listing.domains], list(self.listing.classes)
         return shape == ours and self.fingerprint in (None, data["fingerprint"])
 
-    def difference(self, trial: Mapping[str, Any]) -> str | None:
+    def difference(self, trial: Mapping[str, Any], settings: Settings) -> str | None:
         for package in ("fedrbn-ray", "torch"):  # A later release may have corrected a result.
-            if trial.get("packages", {}).get(package) != version(package):
+            if trial["packages"].get(package) != version(package):
                 return f"another release of {package}"
         if trial["packages"].get(SOURCE) != source_digest():
             return "a change to fedrbn-ray's source"
         # Its digest misses the files that it reads, and the values inside its objects.
-        if any(is_reference(trial["settings"][name]) for name in _PARTS):
+        if settings.code:
             return "code of your own"
         for name in (name for name, digest in FILE_DIGESTS.items() if trial.get(digest)):
             return flag(name)
-        if {actor["device"] for actor in trial.get("actors", [])} != {self.device}:
+        if {actor["device"] for actor in trial["actors"]} != {self.device}:
             return "another kind of device"
         return None
 
@@ -73,10 +70,10 @@ def find_matches(
         if not conditions.same_data(run.manifest["data"]):
             refused.add("other data")
         for name in () if refused else _candidates(run, trials):
-            if difference := conditions.difference(run.trials[name]):
+            settings = run.settings(name).model_copy(update={"data": trials[0].settings.data})
+            if difference := conditions.difference(run.trials[name], settings):
                 refused.add(difference)
                 continue
-            settings = run.settings(name).model_copy(update={"data": trials[0].settings.data})
             if (trial := planner.same_model(settings)) and trial.name in wanted:
                 matches.setdefault(trial.name, Match(run, name))
         if len(matches) == before and not refused:
@@ -90,35 +87,28 @@ def _candidates(run: StoredRun, trials: Sequence[Trial]) -> list[str]:
     """Those that are worth dividing the data among users for."""
     outline = itemgetter("method", "model", "seed", "rounds")
     wanted = [outline(trial.settings.model_dump()) for trial in trials]
-    finished = (name for name, stored in run.trials.items() if stored["status"] == "finished")
-    return [name for name in finished if outline(run.trials[name]["settings"]) in wanted]
+    return [name for name in run.tested if outline(run.trials[name]["settings"]) in wanted]
 
 
-def take_over(match: Match, trial: Trial, folder: RunWriter) -> list[RoundReport]:
-    """Copies the match's rounds and last checkpoint, and returns the rounds."""
+def copy_checkpoint(match: Match, trial: Trial, folder: RunWriter) -> None:
+    """Gives the trial its match's last checkpoint, which holds the reports of all rounds too."""
     run, name = match
-    fingerprint, last = run.manifest["data"]["fingerprint"], trial.settings.rounds
-    theirs = Checkpoints(run.store, run.trials[name]["folder"], run.settings(name), fingerprint)
+    theirs = Checkpoints(
+        run.store, run.trials[name]["folder"], run.settings(name), folder.fingerprint
+    )
     try:
         checkpoint = theirs.load(lambda _: None)
-        reports = [RoundReport.from_row(row) for row in run.rows(ROUNDS, name)]
     except StorageError as error:
         raise InputError(str(error)) from None
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise InputError(f"its {ROUNDS} is damaged") from None
-    if not (checkpoint and checkpoint.last.round == last):
+    if not (checkpoint and checkpoint.last.round == trial.settings.rounds):
         raise InputError("its last checkpoint is gone or damaged")
-    # The manifest names what finished it, and a resume may have changed that.
+    # The result names what finished it, and a resume may have changed that.
     if not all(each.startswith(release()) for each in theirs.trained_with):
         raise InputError("some of its rounds are another release's, or of changed source")
-    if [report.round for report in reports] != list(range(1, last + 1)):
-        raise InputError(f"its {ROUNDS} lacks some rounds")
 
-    folder.on_rounds(trial, reports)
-    place = folder.files.store, folder.trial_folders[trial.name]
-    ours = Checkpoints(*place, trial.settings, fingerprint)
-    ours.trained_with, ours.reports = theirs.trained_with, reports
+    place = folder.files.store, folder.entries[trial.name]["folder"]
+    ours = Checkpoints(*place, trial.settings, folder.fingerprint)
+    ours.trained_with, ours.reports = theirs.trained_with, theirs.reports
     ours.save(checkpoint, final=True)
     how = " and ".join(sorted(theirs.trained_with))
     folder.on_notice(trial, f"reused {match}, which trained with {how}")
-    return reports

@@ -18,17 +18,20 @@ from fedrbn_ray.config.schema import BUILTIN, CHOOSE_DOMAINS
 from fedrbn_ray.config.spaces import Space
 from fedrbn_ray.datasets.layouts.given import store_given
 from fedrbn_ray.datasets.loading import list_data, load_images
+from fedrbn_ray.experiments.reports import ReportKeeper
 from fedrbn_ray.experiments.search import Search, check_search
 from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.reporting.tables import TABLES, print_tables
-from fedrbn_ray.runs.layout import LOG, MANIFEST, REPORT, REPORT_FILES
+from fedrbn_ray.runs.files import RunFiles
+from fedrbn_ray.runs.folder import RunFolder
+from fedrbn_ray.runs.layout import LOG, MANIFEST, REPORT
 from fedrbn_ray.runs.lock import sole_writer
 from fedrbn_ray.runs.manifest import parse_manifest, provenance
+from fedrbn_ray.runs.opening import Resume, check_usable, open_run
 from fedrbn_ray.runs.records import Observer, Trial
 from fedrbn_ray.runs.store import Folder, Store, open_store
-from fedrbn_ray.runs.superseding import remove_examples
 from fedrbn_ray.runs.trackers import tracking
-from fedrbn_ray.runs.writer import RunWriter, check_usable
+from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError, StorageError, require
 from fedrbn_ray.utils.janitor import last_words, scratch_folder
 from fedrbn_ray.utils.terminal import make_console
@@ -67,7 +70,7 @@ def run_experiment(
     manifest = parse_manifest(stored, store) if stored else {}
     if manifest:
         request.resume(manifest["preset"], manifest["preset_values"])
-    else:  # Earlier releases let some pass.
+    else:  # A stored run may have them, and goes on as it began.
         request.refuse_unread()
     search = Search(request, manifest.get("search"))
 
@@ -92,14 +95,15 @@ def run_experiment(
 
     with as_in_a_new_process(), ExitStack() as stack:
         sweep = Sweep(request, search, listing, manifest.get("trials", {}))
-        rerun = sweep.to_rerun()
+        rerun, report = sweep.to_rerun(), ReportKeeper(out, store)
         backend = open_backend(launch, stack, request.extremes if sweep.asha else ())
+        again = Resume(rerun, same_code, launch.example_images, backend.say, report.remove)
         if not dry_run:
             backend.await_room()
         sizing = backend.size_trials(sweep.trials)
         backend.tell_of_nodes(sweep.trials)
         if dry_run:
-            sweep.print_dry_run(sizing, rerun)
+            sweep.print_dry_run(sizing, RunFolder(store, repair=True) if manifest else None, again)
             return Ended(out, True)
 
         dataset = load_images(listing, request.extremes[0].image_size)
@@ -118,74 +122,63 @@ def run_experiment(
             stack.enter_context(tracking(name, str(store).rpartition("/")[2], backend.say))
             for name in launch.trackers
         ]
-        folder = _claim(store, sweep.trials, about, resume, rerun, same_code, stack)
-        if manifest and launch.example_images is not None:
-            remove_examples(folder.files, folder.trial_folders.values(), launch.example_images)
+        folder = _claim(store, sweep.trials, about, again if resume else None, stack)
         shown = (out if isinstance(store, Folder) else str(store)).rstrip("/")
         finished = False
         try:
             with last_words(go_on) if launch.backend == "ray" else nullcontext():
-                sweep.run(backend, dataset, folder, [*trackers, *observers])
+                sweep.run(backend, dataset, folder, report, [*trackers, *observers])
             finished = folder.finished
         finally:
             if not finished:
                 backend.console.print(go_on)
-            _print_results(folder.path, shown, space)
             with suppress(StorageError):
-                folder.files.upload(LOG)
-        if space:  # Not after Ctrl-C, which should end the command at once.
-            from fedrbn_ray.reporting.report import write_report  # Matplotlib is slow to load.
-
-            for warning in write_report(gather([folder.path])):
-                backend.say(f"Warning: {warning}")
-            folder.files.upload(REPORT, REPORT_FILES)
-            backend.console.print(printable(f"Report: {shown}/{REPORT}"))
+                folder.files.send(LOG)
+            # If the store is out of reach, that must not hide why the run has ended.
+            with nullcontext() if finished else suppress(InputError):
+                _print_results(out, shown, space, has_log=(folder.files.path / LOG).exists())
+        if report.rebuild(bool(space), backend.say):  # Not after Ctrl-C, which ends it at once.
+            backend.say(f"Report: {shown}/{REPORT}")
     if launch.evaluate and finished:
-        _evaluate(out, request, report=bool(space))
+        _evaluate(out, request)
+        if report.rebuild(bool(space), lambda _: None):
+            print_tables(make_console(), replace(gather([out]), remarks=[]), ["attacks"])
     return Ended(out, finished, backend.first_error)
 
 
-def _evaluate(out: str, request: Request, report: bool) -> None:
+def _evaluate(out: str, request: Request) -> None:
     from fedrbn_ray.experiments.evaluate import run_evaluation
-    from fedrbn_ray.reporting.report import write_report
 
     resources = request.launch.model_dump(include=set(Launch.names("resources")), exclude_none=True)
     make_console().print()
     run_evaluation(out, {"attack": request.launch.evaluate, **resources}, request.source)
-    if report:
-        write_report(results := gather([out]))
-        print_tables(make_console(), replace(results, remarks=[]), ["attacks"])
 
 
 def _claim(
     store: Store,
     trials: list[Trial],
     about: dict[str, Any],
-    resume: bool,
-    rerun: set[str],
-    same_code: bool,
+    resume: Resume | None,
     stack: ExitStack,
 ) -> RunWriter:
     try:
         ours = stack.enter_context(sole_writer(store))
-        if isinstance(store, Folder):
-            return RunWriter(store.path, trials, about, resume, None, ours, rerun, same_code)
-        copy = stack.enter_context(scratch_folder()) / "run"
-        return RunWriter(copy, trials, about, resume, store, ours, rerun, same_code)
-    except StorageError as error:  # Nothing has run yet, and another --out would mend it.
+        path = store.path if isinstance(store, Folder) else stack.enter_context(scratch_folder())
+        return open_run(RunFiles(store, path), trials, about, resume, ours)
+    except StorageError as error:  # Nothing has run yet, and another --out would help.
         raise InputError(str(error)) from None
 
 
-def _print_results(path: Path, shown: str, space: Space | None) -> None:
+def _print_results(out: str, shown: str, space: Space | None, has_log: bool) -> None:
     console = make_console()
     console.print()
     papers = [kind for kind in ("benchmark", "ablation") if space and space.name == kind]
-    results = gather([path])
+    results = gather([out])
     print_tables(console, results, ["summary", *papers, *(["unseen"] if space else [])])
     for kind in papers:
         if TABLES["summary"](results) and not TABLES[kind](results):
             console.print(f"No {kind} table: these are not the paper's AT settings and test BNs.")
-    log = f" (Ray's log: {shown}/{LOG})" if (path / LOG).exists() else ""
+    log = f" (Ray's log: {shown}/{LOG})" if has_log else ""
     console.print(f"\nFiles: {shown}{log}")
 
 

@@ -17,31 +17,25 @@ from fedrbn_ray.datasets.listing import Listing
 from fedrbn_ray.datasets.partition import load_partition
 from fedrbn_ray.datasets.users import divide
 from fedrbn_ray.experiments.planning import Planner, without_too_large
-from fedrbn_ray.experiments.reuse import Conditions, Match, find_matches, take_over
+from fedrbn_ray.experiments.reuse import Conditions, Match, copy_checkpoint, find_matches
 from fedrbn_ray.experiments.search import Search
-from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.reporting.formats import print_table
 from fedrbn_ray.reporting.labels import images_text, macs_text
 from fedrbn_ray.reporting.progress import Progress
 from fedrbn_ray.reporting.summary import trial_table
+from fedrbn_ray.runs.folder import RunFolder
 from fedrbn_ray.runs.layout import LOG
-from fedrbn_ray.runs.manifest import data_facts
+from fedrbn_ray.runs.manifest import data_facts, new_manifest
+from fedrbn_ray.runs.opening import Resume, finished_trials
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import LeftOut, Observer, Trial
+from fedrbn_ray.runs.tables import validation_scores
 from fedrbn_ray.runs.tensorboard import TensorBoard
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError, unknown
 from fedrbn_ray.utils.plugins import plugin
 from fedrbn_ray.utils.terminal import make_console
 from fedrbn_ray.utils.text import listed, printable
-
-
-def _reuse(match: Match, trial: Trial, folder: RunWriter, console: Console) -> list[RoundReport]:
-    try:
-        return take_over(match, trial, folder)
-    except InputError as error:
-        console.print(printable(f"Not reused, and so trained: {match}: {error}"))
-        return []
 
 
 def _start_line(trial: Trial) -> str:
@@ -58,7 +52,6 @@ class Sweep:
         self, request: Request, search: Search, listing: Listing, stored: Mapping[str, Any]
     ) -> None:
         self._request, self._search, self.listing = request, search, listing
-        self._stored = stored
         self.asha = request.searching.early_stopping == "asha"
         self._left_out: list[LeftOut] = []
         self._sources = [StoredRun(run) for run in dict.fromkeys(request.launch.reuse or ())]
@@ -115,18 +108,15 @@ class Sweep:
             raise InputError(f"--rerun has an {unknown('trial or method', name, choices, advice)}")
         return {trial for name in asked for trial in choices[name]}
 
-    def print_dry_run(self, sizing: Sizing, rerun: set[str]) -> None:
-        console, stored = make_console(), self._stored.items()
-        done = {
-            n: t["settings"]["rounds"]
-            for n, t in stored
-            if t["status"] == "finished" and n not in rerun
-        }
-        left = [trial for trial in self.trials if trial.settings.rounds > done.get(trial.name, 0)]
+    def print_dry_run(self, sizing: Sizing, stored: RunFolder | None, resume: Resume) -> None:
+        console, left, done = make_console(), self.trials, {}
         if stored:
-            console.print(
-                f"Resuming: {len(self.trials) - len(left)} of {len(self.trials)} trials are done"
-            )
+            finished = finished_trials(stored, new_manifest(self.about(), left)["trials"], resume)
+            finished |= {name for name, old in stored.trials.items() if old["status"] == "stopped"}
+            rounds = stored.round_rows.items()
+            done = {n: rows[-1]["round"] for n, rows in rounds if rows and n not in resume.rerun}
+            left = [trial for trial in left if trial.name not in finished]
+            console.print(f"Resuming: {len(finished)} of {len(self.trials)} trials are done")
         if not left:
             return
         console.print(self._summary(left, sizing))
@@ -140,38 +130,43 @@ class Sweep:
             console.print(f"A real run would stop: {missing}")
 
     def run(
-        self, backend: Backend, dataset: Dataset, folder: RunWriter, observers: Sequence[Observer]
+        self,
+        backend: Backend,
+        dataset: Dataset,
+        folder: RunWriter,
+        report: Observer,
+        observers: Sequence[Observer],
     ) -> None:
+        """Tells `report` of each event before the folder, and the `observers` after it."""
         console, waves = backend.console, self._waves(folder)
         if done := sum(map(folder.is_finished, self.trials)):
             console.print(f"Resuming: {done} of {len(self.trials)} trials are done")
-        for trial in filter(folder.has_other_code, self.trials):
-            changed = (
-                "finished before its code changed, and stays apart without --rerun or --same-code"
-            )
-            console.print(f"Note: {trial.name} {changed}")
-        for name in folder.without_weights:
-            console.print(f"Note: the weights of {name} are gone, so it is taken up again")
-        if folder.superseded:
-            why = (
-                "Resuming" if folder.without_weights or self._request.launch.rerun else "Extending"
-            )
-            console.print(f"{why}: the tables so far are kept in {folder.superseded}/")
         if not (first := next(waves, None)):
             return
         console.print(self._summary(first, backend.size_trials(first)))
-        with backend.running(dataset, folder.path / LOG), folder.lagging(backend.say):
+        with (
+            backend.running(dataset, folder.files.path / LOG),
+            folder.saving_in_background(backend.say),
+        ):
             board = TensorBoard(folder.files)
             for trials in chain([first], waves):
                 if trials is not first:
                     console.print(f"Next wave: {len(trials)} trials{self._to_come()}")
                 sizing = backend.size_trials(trials)
-                matches = self._matches(console, trials, sizing, folder.fingerprint)
-                for trial in (trial for trial in trials if trial.name in matches):
-                    for report in _reuse(matches[trial.name], trial, folder, console):
-                        board.on_round(trial, report)
+                self._reuse(console, trials, sizing, folder)
                 with Progress(console, trials, sizing.concurrent_trials, folder.reached) as bars:
-                    backend.run_trials(trials, sizing, folder, [folder, board, bars, *observers])
+                    backend.run_trials(
+                        trials, sizing, folder, [report, folder, board, bars, *observers]
+                    )
+
+    def _reuse(
+        self, console: Console, trials: Sequence[Trial], sizing: Sizing, folder: RunWriter
+    ) -> None:
+        for name, match in self._matches(console, trials, sizing, folder.fingerprint).items():
+            try:
+                copy_checkpoint(match, folder.planned[name], folder)
+            except InputError as error:
+                console.print(printable(f"Not reused, and so trained: {match}: {error}"))
 
     def _matches(
         self, console: Console, trials: Sequence[Trial], sizing: Sizing, fingerprint: str | None
@@ -195,8 +190,8 @@ class Sweep:
 
         def validation(points: list[Settings]) -> float:
             """The best of each seed's rounds. A trial that failed before any has 0."""
-            scores = (folder.validations.get(t.name, {}) for t in self._planner.answering(points))
-            return fmean(max(each.values(), default=0) for each in scores)
+            rounds = (folder.rounds.get(t.name, []) for t in self._planner.answering(points))
+            return fmean(max(validation_scores(each).values(), default=0) for each in rounds)
 
         tried = 0
         while True:

@@ -19,13 +19,13 @@ from fedrbn_ray.models import zoo
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
-from fedrbn_ray.runs.layout import MANIFEST, TRIALS, USERS
+from fedrbn_ray.runs.layout import MANIFEST, MODEL, TRIALS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.weights import read_weights
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import expanded
 from fedrbn_ray.utils.plugins import is_reference
-from fedrbn_ray.utils.text import from_cell, listed
+from fedrbn_ray.utils.text import listed
 from fedrbn_ray.utils.tracebacks import user_code
 
 _NESTS = ("state_dict", "model_state_dict", "model", "net")
@@ -64,7 +64,7 @@ def read_source(settings: Settings) -> Source:
                 return Source(_arrays(module.state_dict()))
             return Source(_arrays(zoo.torchvision_tensors(model, weights)), normalization)
     if "://" in given or path.is_dir():
-        return _read_run(given.rstrip("/"), "model.safetensors")
+        return _read_run(given.rstrip("/"), MODEL)
     if not path.exists():
         names = [zoo.PRETRAINED] if timm else [name for name in published if "." not in name]
         advice = ", ".join([*names, "a run's folder or a file of weights"])
@@ -122,8 +122,7 @@ def _read_run(where: str, file: str) -> Source:
         advice = f"give one's folder, such as {where}/{TRIALS}/{trial}"
         raise InputError(f"--init-from {where} has {1 + len(others)} trials; {advice}")
     entry, settings = run.trials[trial], run.settings(trial)
-    name = f"{entry['folder']}/{file}"
-    state = read_weights(run.read(name), f"{where}/{file}", settings, entry["users"])
+    state = read_weights(run.read(trial, file), f"{where}/{file}", settings, entry["users"])
 
     def renamed(arrays: Arrays) -> Arrays:
         return {plain_name(n) if n.endswith(CLEAN) else n: array for n, array in arrays.items()}
@@ -131,7 +130,7 @@ def _read_run(where: str, file: str) -> Source:
     by_user = [renamed(state.local[k]) for k in range(entry["users"])]
     trained = [by_user[k] for k in sorted(state.trained)]
     mean = {n: np.asarray(np.mean([own[n] for own in trained], 0, float)) for n in by_user[0]}
-    domains = {int(row["user"]): row["domain"] for row in run.rows(USERS, trial)}
+    domains = {row["user"]: row["domain"] for row in run.tested[trial].users}
     normalization = Handling.stored(entry).normalization or NORMALIZATIONS[settings.normalize]
-    about = settings.model, run.classes, [str(from_cell(domains[k])) for k in state.local]
+    about = settings.model, run.classes, [domains[k] for k in state.local]
     return Source(renamed(state.shared) | mean, normalization, *about, by_user)

@@ -19,7 +19,9 @@ from fedrbn_ray.utils.text import printable
 def read(
     folders: Sequence[str | Path], names: Pairs, compared: Pairs, same_code: bool = False
 ) -> Results:
-    results = replace(gather(folders, same_code), compared=compared)
+    results = replace(
+        gather(folders, same_code), compared=compared, names=names, same_code=same_code
+    )
     give_names(results, names)
     return results
 

@@ -30,7 +30,7 @@ class Progress(Observer):
         self._console = console
         self._trials = trials
         self._at_once = at_once
-        self._rounds = dict(reached)  # At first: before this command, or in a run that it reuses.
+        self._rounds = dict(reached)  # At first, those from before this command.
         self._ended: set[str] = set()
         self._started = time.monotonic()
         self._last_report: dict[str, float] = {}  # Of the trials that have started.

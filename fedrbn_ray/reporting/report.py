@@ -2,6 +2,8 @@
 
 import base64
 import hashlib
+import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +16,7 @@ import jinja2
 from fedrbn_ray.config.wording import value_text
 from fedrbn_ray.reporting import sweep_figures, trial_figures
 from fedrbn_ray.reporting.charts import Painter, Picture, paint
+from fedrbn_ray.reporting.choosing import Pairs
 from fedrbn_ray.reporting.explorer import explorer_data
 from fedrbn_ray.reporting.fonts import font_warnings
 from fedrbn_ray.reporting.formats import Table, escape_markdown
@@ -22,8 +25,9 @@ from fedrbn_ray.reporting.latex import beyond_pdflatex, escape, figure_float
 from fedrbn_ray.reporting.protocol import setup_text
 from fedrbn_ray.reporting.results import Results, varied
 from fedrbn_ray.reporting.tables import TABLES, WRITERS, table_text
-from fedrbn_ray.runs.layout import REPORT, REPORT_FILES
-from fedrbn_ray.runs.store import Folder, Store
+from fedrbn_ray.runs.layout import REPORT, REPORT_FILES, REPORT_OPTIONS
+from fedrbn_ray.runs.store import Bucket, Folder, Store
+from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import write_output
 from fedrbn_ray.utils.text import decoded, listed
 
@@ -37,6 +41,7 @@ FIGURES: dict[str, tuple[str, Painter]] = {
     "domains": ("AT and ST users", trial_figures.domain_figures),
     "alpha": ("Similarity weights", trial_figures.alpha_figures),
 }
+_KINDS, _SUFFIXES = [*TABLES, *FIGURES, "setup", "figures"], [*WRITERS, "png", "pdf"]
 
 
 def pictures_of(results: Results, kind: str) -> list[Picture]:
@@ -56,7 +61,7 @@ def picture_files(kind: str, pictures: Sequence[Picture]) -> dict[str, bytes]:
 
 
 def write_report(results: Results) -> list[str]:
-    """Into the first run's folder. Returns warnings on names that a file cannot show."""
+    """Writes into the first run's folder. Returns warnings on names that a file cannot show."""
     tables = {kind: make(results) for kind, make in TABLES.items()}
     pictures = {kind: pictures_of(results, kind) for kind in FIGURES}
     texts = {
@@ -77,13 +82,50 @@ def write_report(results: Results) -> list[str]:
     for kind in pictures:
         files |= picture_files(kind, pictures[kind])
     store = results.runs[0].store
-    replace_files(store, [*TABLES, *FIGURES, "setup", "figures"], [*WRITERS, "png", "pdf"], files)
+    beside = [_place(run.store, store) for run in results.runs[1:]]
+    _keep_options(store, beside, results.names, results.compared, results.same_code)
+    replace_files(store, _KINDS, _SUFFIXES, files)
     warnings = font_warnings(results.configs)
     _write(store, REPORT, decoded(_html(results, tables, pictures, setups, warnings)).encode())
     if beyond := [n for n, text in texts.items() if n.endswith(".tex") and beyond_pdflatex(text)]:
         advice = "compile with XeLaTeX or LuaLaTeX, and a font that has their script"
         warnings.append(f"pdfLaTeX cannot set some names in {listed(beyond, 3)}; {advice}")
     return warnings
+
+
+def remove_report(store: Store) -> None:
+    """Leaves the user's own files, and the options with which to make the report again."""
+    if REPORT_FILES in store.names() and store.read(REPORT_OPTIONS) is None:
+        _keep_options(store, [], [], [], False)
+    store.delete(REPORT)
+    replace_files(store, _KINDS, _SUFFIXES, {})
+
+
+def last_options(out: str, store: Store) -> tuple[list[str], Pairs, Pairs, bool]:
+    """Returns the folders, `--name`, `--compare` and `--same-code` of the run's last report."""
+    if (content := store.read(REPORT_OPTIONS)) is None:
+        return [out], [], [], False
+    try:
+        options = json.loads(content)
+        root = store.path.resolve() if isinstance(store, Folder) else Path()
+        beside = [each if "://" in each else str(root / each) for each in options["beside"]]
+        return [out, *beside], options["name"], options["compare"], options["same_code"]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{store}/{REPORT_OPTIONS} is damaged") from None
+
+
+def _keep_options(
+    store: Store, beside: list[str], names: Pairs, compared: Pairs, same: bool
+) -> None:
+    options = {"beside": beside, "name": names, "compare": compared, "same_code": same}
+    _write(store, REPORT_OPTIONS, json.dumps(options, indent=2).encode())
+
+
+def _place(other: Store, first: Store) -> str:
+    """Returns a relative path where there is one, so that the folders can move together."""
+    if isinstance(other, Folder) and isinstance(first, Folder):
+        return os.path.relpath(other.path.resolve(), first.path.resolve())
+    return other.uri if isinstance(other, Bucket) else str(other)
 
 
 def _floats(pictures: dict[str, list[Picture]]) -> Iterator[str]:

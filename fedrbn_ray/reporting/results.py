@@ -190,6 +190,8 @@ class Results:
     configs: list[Configuration]
     remarks: list[str]  # What is missing, and what is not as it seems.
     compared: Sequence[Sequence[str]] = ()  # The pairs of rows that the user asks about.
+    names: Sequence[Sequence[str]] = ()  # The rows that the user has named, and their names.
+    same_code: bool = False
 
     @property
     def settings(self) -> list[list[Configuration]]:
@@ -307,11 +309,13 @@ def _remarks(runs: Sequence[StoredRun], configs: Sequence[Configuration]) -> lis
     outcomes = (outcome for config in configs for outcome in config.by_seed.values())
     for outcome in {(o.run, o.trial): o for o in outcomes}.values():
         name = f"{outcome.run.name}/{outcome.trial}" if len(runs) > 1 else outcome.trial
-        trial = outcome.run.trials[outcome.trial]
-        if outcome.result:
-            if pd.notna(outcome.result["notes"]):
-                noted[outcome.result["notes"]].append(name)
-        elif trial["status"] == "failed":
+        run = outcome.run
+        trial, result = run.manifest["trials"][outcome.trial], run.tested.get(outcome.trial)
+        if outcome.result and pd.notna(outcome.result["notes"]):
+            noted[outcome.result["notes"]].append(name)
+        if result and result.answers(trial):  # Or it stands until a resume has replaced it.
+            continue
+        if trial["status"] == "failed":
             failed.append(f"Failed: {name}: {trial.get('cause')}")
         elif trial["status"] == "stopped":
             stopped.append(name)

@@ -68,7 +68,7 @@ def _evaluated(seed: SeedResult, own: Attack) -> Iterator[tuple[str, _Right]]:
     threat_model = seed.run.trials[seed.trial]["settings"]["threat_model"]
 
     def row(job: Job) -> dict[str, Any]:
-        return job.attack.row() | job.attack.later_columns() | job.target._asdict()
+        return job.attack.row() | job.target._asdict()
 
     for same in grouped(jobs, lambda job: job.samples if job.attack.corruption else job.key):
         job = same[0]

@@ -11,29 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedrbn_ray.config.attack import Attack
-from fedrbn_ray.runs.layout import EVALUATED_IMAGES
-from fedrbn_ray.runs.reader import StoredRun
-from fedrbn_ray.runs.store import Store
+from fedrbn_ray.runs.folder import RunFolder
+from fedrbn_ray.runs.layout import ATTACKS
 from fedrbn_ray.utils.errors import InputError
 
 Flags = NDArray[np.bool_]
-REVISION = 2  # Raise it when an attack is mended, so that `evaluate` runs it again.
+REVISION = 2  # Raise it when an attack is fixed, so that `evaluate` runs it again.
 
-_PLAIN = (
-    "samples",
-    "check",
-    "users",
-    "place",
-    "chance",
-    "revision",
-)  # The fields that JSON holds as they are.
+# The fields that JSON holds as they are.
+_PLAIN = ("samples", "check", "users", "place", "chance", "revision")
 
 
 class Target(NamedTuple):
     """A model under a threat model. Its test images come in one order, whatever attacks them."""
 
     trial: str
-    rounds: int  # More of them make another model.
+    weights: str  # Their digest, as the trial's result has it.
     test_bn: str | None
     threat_model: str
     code: str | None  # The digest of the user's own model.
@@ -52,13 +45,11 @@ class Job:
     attacked: dict[int, Flags] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
     revision: int = REVISION
+    path: str | None = None  # Of the file that it was read from.
 
     @cached_property
     def key(self) -> str:
-        attack = [*self.attack]
-        while len(attack) > 5 and attack[-1] in (None, "random"):  # Older keys lack later fields.
-            attack.pop()
-        what = json.dumps([self.target, attack, self.samples, self.check])
+        what = json.dumps([self.target, self.attack, self.samples, self.check])
         name = re.sub(r"[^\w-]", "+", self.attack.name, flags=re.ASCII)
         return f"{name}-{hashlib.sha256(what.encode()).hexdigest()[:16]}"
 
@@ -70,34 +61,33 @@ class Job:
         clean, attacked = ({k: flags[k] for k in users} for flags in (self.clean, self.attacked))
         return replace(self, users=len(users), clean=clean, attacked=attacked)
 
-    def save(self, store: Store) -> None:
+    def save(self, run: RunFolder) -> None:
         content: dict[str, Any] = {"target": self.target._asdict(), "attack": self.attack._asdict()}
         content |= {name: getattr(self, name) for name in _PLAIN}
         content["warnings"] = sorted(self.warnings)
         for name, flags in {"clean": self.clean, "attacked": self.attacked}.items():
             content[name] = {k: "".join(np.where(flags[k], "1", "0")) for k in sorted(flags)}
-        store.write(f"{EVALUATED_IMAGES}/{self.key}.json", json.dumps(content, indent=1).encode())
+        path = self.path or run.path(self.target.trial, f"{ATTACKS}/{self.key}.json")
+        run.store.write(path, json.dumps(content, indent=1).encode())
 
 
-def stored_jobs(run: StoredRun) -> dict[str, Job]:
-    """Of the models that the run holds now."""
+def stored_jobs(run: RunFolder) -> dict[str, Job]:
+    """Returns the attacks on the weights that the run's results are of, by their keys."""
     jobs = []
-    for name in (name for name in run.store.names(EVALUATED_IMAGES) if name.endswith(".json")):
-        try:
-            jobs.append(
-                _parse({"revision": 1} | json.loads(run.read(f"{EVALUATED_IMAGES}/{name}")))
-            )
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(
-                f"{run.store}/{EVALUATED_IMAGES}/{name} is damaged; delete it"
-            ) from None
-    current = {(name, trial["settings"]["rounds"]) for name, trial in run.trials.items()}
-    return {j.key: j for j in sorted(jobs, key=lambda j: j.place) if j.target[:2] in current}
+    for trial, result in run.tested.items():
+        for path in run.attack_files(trial):
+            try:
+                job = _parse(json.loads(run.find(path) or b""), path)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                raise InputError(f"{run.store}/{path} is damaged; delete it") from None
+            if (job.target.trial, job.target.weights) == (trial, result.weights):
+                jobs.append(job)
+    return {job.key: job for job in sorted(jobs, key=lambda job: job.place)}
 
 
-def _parse(content: dict[str, Any]) -> Job:
+def _parse(content: dict[str, Any], path: str) -> Job:
     fields = {name: content[name] for name in _PLAIN}
     fields["warnings"] = set(content["warnings"])
     for name in ("clean", "attacked"):
         fields[name] = {int(user): np.array([*bits]) == "1" for user, bits in content[name].items()}
-    return Job(Target(**content["target"]), Attack(**content["attack"]), **fields)
+    return Job(Target(**content["target"]), Attack(**content["attack"]), path=path, **fields)

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path, PurePath
@@ -11,13 +11,9 @@ from typing import Any
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.listing import Listing
-from fedrbn_ray.runs.layout import FORMAT_VERSION, MANIFEST
-from fedrbn_ray.runs.migrations import (
-    completed,
-    completed_point,
-    keep_old_defaults,
-    quote_at_domains,
-)
+from fedrbn_ray.runs.layout import FORMAT_VERSION, MANIFEST, TRIALS
+from fedrbn_ray.runs.migrations import complete_manifest
+from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.source import SOURCE, source_digest
 
@@ -51,6 +47,28 @@ def provenance(
     }
 
 
+def new_manifest(about: dict[str, Any], trials: Sequence[Trial]) -> dict[str, Any]:
+    entries = {trial.name: trial_entry(trial, about["command"], about["code"]) for trial in trials}
+    return {"format_version": FORMAT_VERSION, **about, "trials": entries, "same_code": {}}
+
+
+def trial_entry(trial: Trial, command: str, code: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "status": "unfinished",
+        "folder": f"{TRIALS}/{trial.name}" if command == "tune" else ".",
+        "settings": trial.settings.model_dump(),
+        "users": trial.users,
+        "at_users": trial.at_users,
+        "unseen_users": trial.unseen_users,
+        "extendable": trial.extendable,
+        "handling": trial.handling._asdict(),
+        "init_digest": trial.start and trial.start.digest,
+        "partition_digest": trial.partition and trial.partition.digest,
+        "points": [point._asdict() for point in trial.points],
+        "code": {name: code[name] for name in trial.code if name in code},
+    }
+
+
 def parse_manifest(content: bytes, folder: object) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads(content)
@@ -64,20 +82,15 @@ def parse_manifest(content: bytes, folder: object) -> dict[str, Any]:
         _need(filter(None, [manifest.get("search")]), "space", "draws")
         if not (manifest["trials"] and manifest["data"]["domains"]):
             raise ValueError("it has no trials, or no domains")
+        complete_manifest(manifest)
         for trial in manifest["trials"].values():
             _need([trial], "status", "users", "at_users")
             _need(trial.get("actors", []), "device")
             _need(filter(None, [trial.get("packages")]), "fedrbn-ray", "torch")
             if ".." in (path := PurePath(trial["folder"])).parts or path.is_absolute():
                 raise ValueError(f"the folder {path} lies outside the run")
-            trial.setdefault("unseen_users", 0)
-            trial["settings"] = completed(trial["settings"])
-            for point in trial["points"]:
-                point["settings"] = completed_point(point["settings"])
             _need(trial["points"], "test_bn")
             _need([each["settings"] for each in [trial, *trial["points"]]], *Settings.names())
-            quote_at_domains(trial, list(manifest["data"]["domains"]))
-        keep_old_defaults(manifest)
         _need([manifest], "preset")
         _need([manifest["data"]], "bit_depth")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

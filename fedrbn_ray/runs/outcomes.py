@@ -2,13 +2,13 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedrbn_ray.federated.reports import Example, Outcome, Tested
-from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.grouping import grouped
 
 _FLAGS = ("clean", "attacked", "worst")
@@ -59,27 +59,23 @@ def with_fewer_examples(content: bytes, most: int) -> bytes | None:
     return file.getvalue()
 
 
-def read_outcomes(content: bytes, bn: str | None, ra: Sequence[float], path: str) -> Outcomes:
-    """`ra` has each user's, as users.csv gives it."""
-    try:
-        with np.load(io.BytesIO(content)) as arrays:
-            images, start, count = arrays["images"], arrays["start"], arrays["count"]
-            rows = [images[first : first + n] for first, n in zip(start, count, strict=True)]
-            ends = count.cumsum()[:-1]
-            flags: dict[str, Any] = {
-                n: np.split(arrays[_key(bn, n)], ends) for n in _FLAGS if _key(bn, n) in arrays
-            }
-            by_user = [
-                Outcome(own, **{name: each[k] for name, each in flags.items()})
-                for k, own in enumerate(rows)
-            ]
-            examples = _examples(arrays, bn)
-    except Exception as error:  # NumPy, zipfile and zlib each have errors of their own.
-        raise InputError(f"{path} is damaged; delete it") from error
-    found = [each.score.ra for each in by_user]
-    if len(found) != len(ra) or not np.allclose(found, ra):
-        raise InputError(f"{path} does not have the scores of users.csv; delete it")
-    return Outcomes(by_user, examples)
+def read_outcomes(content: bytes, bn: str | None, ra: Sequence[float]) -> Outcomes | None:
+    """Returns None if the file is damaged, or does not give each user that `ra`."""
+    # NumPy, zipfile and zlib each have errors of their own.
+    with suppress(Exception), np.load(io.BytesIO(content)) as arrays:
+        images, start, count = arrays["images"], arrays["start"], arrays["count"]
+        rows = [images[first : first + n] for first, n in zip(start, count, strict=True)]
+        ends = count.cumsum()[:-1]
+        flags: dict[str, Any] = {
+            n: np.split(arrays[_key(bn, n)], ends) for n in _FLAGS if _key(bn, n) in arrays
+        }
+        by_user = [
+            Outcome(own, **{name: each[k] for name, each in flags.items()})
+            for k, own in enumerate(rows)
+        ]
+        if len(by_user) == len(ra) and np.allclose([each.score.ra for each in by_user], ra):
+            return Outcomes(by_user, _examples(arrays, bn))
+    return None
 
 
 def _examples(arrays: Mapping[str, NDArray[Any]], bn: str | None) -> dict[int, Example]:

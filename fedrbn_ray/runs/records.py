@@ -70,6 +70,14 @@ class Placement(NamedTuple):
     threads: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Finished(FinalReport):
+    """A trial's test, with the digests of the weights that its driver has stored."""
+
+    weights: str
+    files: dict[str, str]
+
+
 class Observer:
     def on_start(self, trial: Trial) -> None: ...
 
@@ -77,7 +85,7 @@ class Observer:
 
     def on_notice(self, trial: Trial, notice: str) -> None: ...
 
-    def on_finish(self, trial: Trial, report: FinalReport, actors: list[Placement]) -> None: ...
+    def on_finish(self, trial: Trial, report: Finished, actors: list[Placement]) -> None: ...
 
     def on_stop(self, trial: Trial, round_: int) -> None: ...
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedrbn_ray.runs.layout import FILE_DIGESTS
-from fedrbn_ray.utils.code_digest import DIGEST_LENGTH
+from fedrbn_ray.runs.migrations import is_comparable
 from fedrbn_ray.utils.errors import InputError
 
 Manifest = Mapping[str, Any]
@@ -14,18 +14,21 @@ MAY_CHANGE = ("data", "partition", "rounds")  # Digests speak for the first two.
 
 
 def check_continues(
-    stored: Manifest, asked: Manifest, reached: Mapping[str, int], where: object
+    stored: Manifest, asked: Manifest, trained: Mapping[str, int], where: object
 ) -> None:
-    """All of its trials on the same data, with at most another number of rounds. A grid may have
-    any new trials, and a search only new seeds."""
+    """Refuses a command that lacks a stored trial, or changes more of one than its rounds.
+
+    `trained` has the rounds so far of each trial that has work left. A grid may gain any trials,
+    and a search only seeds.
+    """
     # As the manifest would hold them: tuples become lists.
-    if difference := _difference(stored, json.loads(json.dumps(asked)), reached):
+    if difference := _difference(stored, json.loads(json.dumps(asked)), trained):
         arguments = [stored, *stored.get("resumed", [])][-1].get("arguments") or []
         last = f" It last ran with: {shlex.join(arguments)}" if arguments else ""
         raise InputError(f"--resume cannot continue {where}: {difference}.{last}")
 
 
-def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -> str | None:
+def _difference(stored: Manifest, asked: Manifest, trained: Mapping[str, int]) -> str | None:
     if stored["command"] != asked["command"]:
         return f"it was made by {stored['command']}, not by {asked['command']}"
     if bool(stored.get("search")) != bool(asked.get("search")):
@@ -36,8 +39,7 @@ def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -
             return f"the data's {key} were {before[key]}, and are now {now[key]}"
     old, new = stored["trials"], asked["trials"]
     for name, trial in old.items():
-        rounds = trial["settings"]["rounds"]
-        done = rounds if trial["status"] == "finished" else reached.get(name, 0)
+        rounds, done = trial["settings"]["rounds"], trained.get(name, 0)
         # A setting that is in the name finds no match, so the nearest trial stands in.
         match = new.get(name) or min(new.values(), key=lambda t: len(_changes(trial, t, done)))
         if changes := _changes(trial, match, done):
@@ -59,7 +61,8 @@ def _difference(stored: Manifest, asked: Manifest, reached: Mapping[str, int]) -
 
 
 def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
-    before, now = old["settings"], new["settings"]
+    before = old["settings"] | {"rounds": max(old["settings"]["rounds"], rounds_done)}
+    now = new["settings"]
     allowed = {"data"}  # The fingerprint speaks for it.
     if old.get("partition_digest") and new["partition_digest"]:  # As this does.
         allowed.add("partition")
@@ -85,9 +88,15 @@ def same_code(stored: Manifest, now: Mapping[str, str], said: bool) -> dict[str,
     digests = (
         item for trial in stored["trials"].values() for item in trial.get("code", {}).items()
     )
-    more = {old: now[k] for k, old in digests if k in now and (said or len(old) < DIGEST_LENGTH)}
+    more = {old: now[k] for k, old in digests if k in now and (said or not is_comparable(old))}
     earlier: dict[str, str] = stored.get("same_code", {})
     return earlier | more if said else more | earlier
+
+
+def changed_code(entry: Manifest, now: Mapping[str, str], same: Mapping[str, str]) -> str | None:
+    """Returns a part of the user's own that has changed since the trial ran with it."""
+    stored = entry.get("code", {}).items()
+    return next((part for part, old in stored if now.get(part) not in (old, same.get(old))), None)
 
 
 def _points(trial: Manifest, *ignored: str) -> frozenset[str]:

@@ -58,4 +58,4 @@ class TensorBoard(Observer):
 
     def _close(self, trial: Trial) -> None:
         self._writers.pop(trial.name).close()
-        self._files.upload(f"{TENSORBOARD}/{trial.name}")
+        self._files.changed(f"{TENSORBOARD}/{trial.name}")

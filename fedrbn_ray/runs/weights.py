@@ -11,18 +11,19 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.federated.state import State
 from fedrbn_ray.methods.base import drawn
 from fedrbn_ray.models.arrays import Arrays
-from fedrbn_ray.runs.layout import FORMAT_VERSION
 from fedrbn_ray.runs.migrations import completed
 from fedrbn_ray.runs.tensor_files import load_tensors, save_tensors
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.paths import without_paths
 from fedrbn_ray.utils.plugins import is_reference
 
+_VERSION = 1
+
 
 def write_weights(path: Path, state: State, settings: Settings) -> None:
     owners = {"shared": state.shared} | {f"user{k}": own for k, own in state.local.items()}
     tensors = {f"{who}/{name}": a for who, arrays in owners.items() for name, a in arrays.items()}
-    about: dict[str, Any] = {"format_version": FORMAT_VERSION, "round": state.round}
+    about: dict[str, Any] = {"format_version": _VERSION, "round": state.round}
     about["settings"] = without_paths(settings.model_dump())
     if is_reference(settings.method):  # It may have chosen the users itself.
         about["trained"] = sorted(state.trained)
@@ -44,7 +45,8 @@ def read_weights(
         round_, its = about["round"], without_paths(completed(about["settings"]))
     except (SafetensorError, KeyError, ValueError):
         raise InputError(f"{path} is damaged") from None
-    for key, value in without_paths(settings.model_dump(mode="json", exclude={"data"})).items():
+    ours = settings.model_dump(mode="json", exclude={"data", "partition"})  # These two may move.
+    for key, value in without_paths(ours).items():
         if its.get(key) != value:
             raise InputError(f"{path} is another trial's: its {key} is {its.get(key)}, not {value}")
     by_draw = (k for r in range(round_) for k in drawn(settings, users, r + 1))

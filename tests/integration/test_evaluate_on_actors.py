@@ -19,7 +19,7 @@ def test_actors_give_the_same_results_and_go_on_after_a_kill(tmp_path):
     here = shutil.copytree(run, tmp_path / "here")
     argv = command("evaluate", run, "--steps", 100, "--test-samples", 60, "--check-samples", 0)
     with Running([*argv, "--actors", "1"], run):
-        (file,) = wait_until(lambda: [*run.glob("evaluations/images/*.json")])
+        (file,) = wait_until(lambda: [*run.glob("trials/*/attacks/*.json")])
     saved = len(json.loads(file.read_text())["attacked"])
     assert 0 < saved < 10 and not (run / "evaluations.csv").exists()
     assert f"Resuming: {saved} of 10" in succeed([*argv, "--actors", "2"]).stdout

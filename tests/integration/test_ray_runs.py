@@ -56,7 +56,7 @@ def test_the_sweeps_files(sweep):
     assert own["sa"].mean() == pytest.approx(first["sa"])
 
     about = manifest(out)
-    assert (about["format_version"], about["packages"]["torch"]) == (1, version("torch"))
+    assert (about["format_version"], about["packages"]["torch"]) == (2, version("torch"))
     assert len(about["data"]["fingerprint"]) == 64
     assert {trial["status"] for trial in about["trials"].values()} == {"finished"}
 

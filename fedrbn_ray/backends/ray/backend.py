@@ -128,7 +128,7 @@ class RayBackend(Backend):
         code = {names: OwnCode.of(names) for names in {trial.code for trial in trials}}
         by_name, run = {trial.name: trial for trial in trials}, RunContext.of(folder)
         if self._asha:
-            stops = self._asha.add(list(folder.planned.values()), folder.validations)
+            stops = self._asha.add(list(folder.planned.values()), folder.rounds)
             # A kill may have come between a trial's last row and the record of its stop.
             for name, round_ in stops & {(name, folder.reached.get(name, 0)) for name in by_name}:
                 folder.on_stop(by_name.pop(name), round_)

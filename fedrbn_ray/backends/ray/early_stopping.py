@@ -10,7 +10,9 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 
 from fedrbn_ray.config.schema import TASK, Settings
 from fedrbn_ray.federated.reports import RoundReport
+from fedrbn_ray.runs.files import Row
 from fedrbn_ray.runs.records import Trial
+from fedrbn_ray.runs.tables import validation_scores
 
 _REDUCTION = 3
 _ALIKE = ("method", "rounds", "eval_every", *TASK)
@@ -29,10 +31,9 @@ class EarlyStopping(FIFOScheduler):
         self.stopped: dict[str, int] = {}  # After which round.
 
     def add(
-        self, trials: Sequence[Trial], earlier: Mapping[str, Mapping[int, float]]
+        self, trials: Sequence[Trial], earlier: Mapping[str, list[Row]]
     ) -> set[tuple[str, int]]:
-        """`earlier` has the validation scores that the run holds, by trial and round. Returns
-        those at which a trial should stop."""
+        """Judges the `earlier` rounds of each trial, and returns those at which it should stop."""
         for trial in (trial for trial in trials if trial.name not in self._trials):
             settings = trial.settings
             key = tuple(trial.effective[name] for name in _ALIKE)
@@ -42,8 +43,8 @@ class EarlyStopping(FIFOScheduler):
             self._rivals[key].on_trial_add(*_as_tunes(trial.name))
         return {
             (name, round_)
-            for name, scores in earlier.items()
-            for round_, score in sorted(scores.items())
+            for name, rows in earlier.items()
+            for round_, score in validation_scores(rows).items()
             if self.stops(name, round_, score)
         }
 

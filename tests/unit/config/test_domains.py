@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from folders import Dictated, without_figures
+from folders import Dictated, as_format_1, without_figures
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -170,6 +170,7 @@ def test_a_stored_run_resumes_under_a_value_that_a_new_one_refuses(tmp_path, cap
     assert first.users.query("role == 'AT'")["domain"].tolist() == ["a", "b", "a,b"]
 
     # As release 0.4 stored it: one spelling for both, and so a number in the second's name.
+    as_format_1(tmp_path / "run")
     old, new = "fatavg_seed=0_1", "fatavg_at_domains=+a+b+_seed=0"
     for name, then in {new: old, "fatavg_at_domains=a+b_seed=0": "fatavg_seed=0"}.items():
         (tmp_path / "run/trials" / name).rename(tmp_path / "run/trials" / then)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from folders import Dictated, printed, trained
+from folders import printed, trained
 from processes import succeed, table
 from support import make_settings
 from torch import nn
@@ -25,11 +25,11 @@ from fedrbn_ray.config.evaluation import Choice, Evaluation
 from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.evaluate import _run
 from fedrbn_ray.evaluation.export import export_user
-from fedrbn_ray.evaluation.robustness import worst_case
 from fedrbn_ray.evaluation.stored_model import load_model
 from fedrbn_ray.experiments.evaluate import run_evaluation
 from fedrbn_ray.runs.jobs import Job, Target
 from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.robustness import worst_case
 from fedrbn_ray.utils.errors import InputError
 
 EPSILON = 8 / 255
@@ -115,7 +115,7 @@ def test_the_worst_case_is_per_image_and_within_the_ball():
     def job(name, epsilon, attacked):
         flags = [{0: np.array([*bits]) == "1"} for bits in ("111110", attacked)]
         return Job(
-            Target("t", 1, None, "pixel", None), Attack(name, epsilon), 6, False, 1, 0, 0, *flags
+            Target("t", "w", None, "pixel", None), Attack(name, epsilon), 6, False, 1, 0, 0, *flags
         )
 
     jobs = [job("pgd", 0.2, "011111"), job("fgsm", 0.2, "101111"), job("square", 0.1, "1101111")]
@@ -192,16 +192,6 @@ def test_repeated_flags_add_up(run):
     flags = ["--attack", "fgsm", "--attack", "pgd", "--epsilon", "0.01", "--epsilon", "0.02"]
     _run([str(run), *flags, "--backend", "local", "--test-samples", "1", "--check-samples", "0"])
     assert table(run, "evaluations")["epsilon"].tolist() == [0.01, 0.02] * 2
-
-
-def test_an_extended_run_sets_its_evaluations_aside(tmp_path):
-    run = Dictated(tmp_path / "run", "lr: 1").finish_all()
-    (run / "evaluations").mkdir()
-    for name in ("evaluations.csv", "evaluations/checks.csv"):
-        (run / name).write_text("old")
-    Dictated(run, "lr: 1", resume=True, rounds=30)
-    assert [path.parent.name for path in run.rglob("evaluations.csv")] == ["before-resume-1"]
-    assert [*run.rglob("checks.csv")] == [run / "before-resume-1/evaluations/checks.csv"]
 
 
 @pytest.fixture(scope="module")

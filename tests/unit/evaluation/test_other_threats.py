@@ -4,6 +4,7 @@ import shutil
 
 import imagecorruptions
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from folders import printed, trained
@@ -37,7 +38,7 @@ def evaluate(run, attack, **flags):
 
 
 def by_user(run):
-    return StoredRun(run)._table("", (run / "evaluations/users.csv").read_bytes())["ra"].tolist()
+    return pd.read_csv(run / "evaluations/users.csv")["ra"].tolist()
 
 
 def held_images(run):

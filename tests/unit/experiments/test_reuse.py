@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 
 import pytest
-from folders import without_figures
+from folders import ABOUT, without_figures, writer
 from pandas.testing import assert_frame_equal
 from processes import TINY, command, manifest, succeed, table
 from reference import check_against_one_process
@@ -18,11 +18,10 @@ from fedrbn_ray.config.request import Request
 from fedrbn_ray.config.spaces import parse_space
 from fedrbn_ray.datasets.loading import list_data
 from fedrbn_ray.experiments.planning import Planner
-from fedrbn_ray.experiments.reuse import Conditions, find_matches, take_over
+from fedrbn_ray.experiments.reuse import Conditions, copy_checkpoint, find_matches
 from fedrbn_ray.experiments.run import run_experiment
 from fedrbn_ray.runs.checkpoint_file import read_checkpoint, write_checkpoint
 from fedrbn_ray.runs.reader import StoredRun
-from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.tune import _run
 from fedrbn_ray.utils.errors import InputError
 
@@ -30,7 +29,6 @@ FLAGS = {
     flag[2:].replace("-", "_"): value for flag, value in zip(TINY[::2], TINY[1::2], strict=True)
 }
 SPACE = "grids: [{lambda: [0.5, 1]}, {method: trades}]"
-ABOUT = {"command": "tune", "data": {"fingerprint": ""}}
 FIRST = "fedrbn_lambda=0.5_seed=0"
 
 
@@ -107,11 +105,17 @@ def test_an_ignored_setting_does_not_and_the_first_run_wins(earlier, copy, digit
 
 
 def edit(run, **changes):
-    stored = manifest(run)
+    """Settings lie in the manifest, and all else in the trial's result."""
+    planned = "settings" in changes
+    file = run / "manifest.json" if planned else run / "trials" / FIRST / "result.json"
+    stored = json.loads(file.read_text())
     for key, value in changes.items():
-        old = stored["trials"][FIRST][key]
-        stored["trials"][FIRST][key] = old | value if isinstance(value, dict) else value
-    (run / "manifest.json").write_text(json.dumps(stored))
+        (stored["trials"][FIRST] if planned else stored)[key] |= value
+    file.write_text(json.dumps(stored))
+
+
+def unfinish(run):
+    (run / "trials" / FIRST / "result.json").unlink()
 
 
 @pytest.mark.parametrize(
@@ -130,7 +134,7 @@ def test_other_conditions_are_named(copy, digits_template, stored, now, why):
 
 
 def test_an_unfinished_trial_is_no_match(copy, digits_template):
-    edit(copy, status="unfinished")
+    unfinish(copy)
     assert matches([copy], digits_template)[0] is None
 
 
@@ -143,22 +147,26 @@ def test_own_code_is_never_reused(copy, digits_template, own):
     assert match is None and "code of your own" in line
 
 
+def new_run(earlier, trial):
+    return writer(earlier.with_name("new"), [trial], ABOUT | {"data": manifest(earlier)["data"]})
+
+
 def by_another_release(folder):
     (path,) = folder.glob("checkpoints/*")
     checkpoint, about = read_checkpoint(path.read_bytes())
     write_checkpoint(path, checkpoint, about | {"trained_with": ["fedrbn-ray 0.2.0"]})
 
 
-def test_a_match_is_judged_by_what_trained_it(copy, digits_template, tmp_path):
+def test_a_match_is_judged_by_what_trained_it(copy, digits_template):
     by_another_release(copy / "trials" / FIRST)
     match, trial, _ = matches([copy], digits_template)
     with pytest.raises(InputError, match="another release's"):
-        take_over(match, trial, RunWriter(tmp_path / "new", [trial], ABOUT))
+        copy_checkpoint(match, trial, new_run(copy, trial))
 
 
 def test_a_trial_that_another_release_only_tests_says_so(copy, digits_template):
     by_another_release(copy / "trials" / FIRST)
-    edit(copy, status="unfinished")
+    unfinish(copy)
     tune(copy.parent, copy.name, SPACE, digits_template, "--resume")
     first, *others = table(copy, "results")["notes"].fillna("")
     assert first.startswith("it trained with fedrbn-ray 0.2.0,") and others == ["", ""]
@@ -177,7 +185,7 @@ def test_a_changed_checkout_reuses_nothing_and_remarks_on_a_resume(copy, digits_
     printed = tune(*asked, **checkout)[1]
     assert f"0 trial(s) of {copy} (passed over for a change to fedrbn-ray's source)" in printed
 
-    edit(copy, status="unfinished")
+    unfinish(copy)
     printed = tune(tmp_path, copy.name, SPACE, digits_template, "--resume", **checkout)[1]
     first, *others = table(copy, "results")["notes"].fillna("")
     before = manifest(copy)["packages"]["fedrbn-ray-source"]
@@ -191,23 +199,14 @@ def test_code_that_only_the_manifest_names_is_not_run(copy, digits_template, tmp
     assert matches([copy], digits_template)[0] is None and not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "damage", "cause"),
-    [
-        ("rounds.csv", lambda text: text.replace(b"0.5,0,2,", b"0.5,0,9,"), "lacks some rounds"),
-        ("rounds.csv", lambda text: text.replace(b"0.5,0,2,", b"0.5,0,x,"), "is damaged"),
-        (f"trials/{FIRST}/checkpoints/round-000003.safetensors", lambda b: b[:-9], "or damaged"),
-    ],
-)
-def test_nothing_is_taken_from_a_damaged_match(
-    copy, digits_template, tmp_path, name, damage, cause
-):
-    (copy / name).write_bytes(damage((copy / name).read_bytes()))
+def test_nothing_is_taken_from_a_damaged_match(copy, digits_template):
+    (file,) = copy.glob(f"trials/{FIRST}/checkpoints/*")
+    file.write_bytes(file.read_bytes()[:-9])
     match, trial, _ = matches([copy], digits_template)
-    folder = RunWriter(tmp_path / "new", [trial], ABOUT)
-    with pytest.raises(InputError, match=cause):
-        take_over(match, trial, folder)
-    assert table(folder.path, "rounds").empty and not (folder.path / "trials").exists()
+    folder = new_run(copy, trial)
+    with pytest.raises(InputError, match="gone or damaged"):
+        copy_checkpoint(match, trial, folder)
+    assert not (folder.files.path / "trials").exists()
 
 
 def dry_run(tmp_path, data, space, **flags):

@@ -135,7 +135,8 @@ def test_asha_sets_no_trial_against_another_method_or_task(tmp_path):
 
 
 def test_asha_remembers_the_scores_from_before_a_resume(tmp_path):
-    asha, names = asha_of(tmp_path, "lambda: [1, 0.5]", dict.fromkeys(range(1, 21), 50))
+    earlier = [{"round": k, "val_ra": 40, "val_sa": 60} for k in range(1, 21)]
+    asha, names = asha_of(tmp_path, "lambda: [1, 0.5]", earlier)
     assert stops_at(asha, names[1], 49) == 12
 
 

@@ -103,7 +103,7 @@ def test_other_data_hears_nothing_of_the_paper(tmp_path):
 )
 def test_sfats_figures_stand_only_under_its_protocol(tmp_path, change):
     (run := Dictated(tmp_path / "run", "method: sfat", **CIFAR10 | change)).finish_all()
-    lines = printed(run.evaluated(epsilon=8 / 255, test_samples="all"), kind="attacks")
+    lines = printed(run.evaluated(epsilon=8 / 255, samples="all"), kind="attacks")
     assert "SFAT all 5 users AT ours 80.0 40.0 40.0" in lines
     theirs = [line for line in lines if " published " in line]
     assert theirs == ([] if change else ["SFAT all 5 users AT published 63.36 37.14 44.82"])
@@ -112,7 +112,7 @@ def test_sfats_figures_stand_only_under_its_protocol(tmp_path, change):
 def with_table(kind, path, **flags):
     flags |= {"unseen_ratio": 0.2} if kind == "unseen" else {}
     (run := Dictated(path, "ablation", **flags)).finish_all()
-    fog = {"attack": "corruptions", "corruption": "fog", "severity": 1, "unseen_ra": None}
+    fog = {"name": "corruptions", "corruption": "fog", "severity": 1}
     return run.evaluated(**fog if kind == "corruptions" else {})
 
 

@@ -56,6 +56,6 @@ def test_a_resume_brings_back_weights_that_are_gone(digits, tmp_path, capsys, go
     for file in [file for pattern in gone for file in out.glob(pattern)]:
         file.unlink()
     assert api.train(digits, out=out, rounds=2, resume=True, **TOY).results.equals(before)
-    assert "the weights of Keeps_seed=0 are gone" in capsys.readouterr().out
+    assert f"{gone[0]} of Keeps_seed=0 is gone" in capsys.readouterr().out
     assert {file: file.read_bytes() for file in weights} == weights
     assert (out / "before-resume-1/results.csv").exists()

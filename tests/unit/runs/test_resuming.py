@@ -6,18 +6,18 @@ from itertools import product
 
 import pytest
 import torch
-from folders import Dictated, printed
+from folders import Dictated, as_format_1, printed, writer
 from pandas.testing import assert_frame_equal
 from processes import manifest, table
 from ray.exceptions import ActorDiedError, RayTaskError
+from safetensors.numpy import save
 from support import ROOT, make_settings, make_trials
 
 from fedrbn_ray import load_results
 from fedrbn_ray.backends.ray.faults import explain_remote, is_loss
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.federated.reports import RoundReport
-from fedrbn_ray.runs.layout import WEIGHTS
-from fedrbn_ray.runs.writer import RunWriter
+from fedrbn_ray.runs.layout import LAST, MODEL
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.files import write_atomically
 
@@ -67,14 +67,20 @@ def test_finished_trials_keep_every_digit_and_failed_ones_are_tried_again(half_d
     assert load_results(half_done)["ra"].tolist() == [7, 0.1 + 0.2]
 
 
-def test_an_extended_trial_has_no_result_until_it_ends_again(half_done):
+def test_rounds_may_change_to_any_that_no_trial_has_reached(half_done):
     Dictated(half_done, SPACE, seeds=2, resume=True, rounds=30)
-    assert load_results(half_done).empty and table(half_done, "users").empty
-    assert table(half_done, "rounds")["val_ra"].isna().tolist() == [True]
+    Dictated(half_done, SPACE, seeds=2, resume=True, rounds=21)
+    with pytest.raises(InputError, match="rounds was 21 and is now 19"):
+        Dictated(half_done, SPACE, seeds=2, resume=True, rounds=19)
+    assert [path.name for path in half_done.glob("before-*")] == ["before-resume-1"]
     assert load_results(half_done / "before-resume-1")["ra"].tolist() == [0.1 + 0.2]
-    Dictated(half_done, SPACE, seeds=2, resume=True, rounds=2)
-    with pytest.raises(InputError, match="rounds was 2 and is now 1"):
-        Dictated(half_done, SPACE, seeds=2, resume=True, rounds=1)
+
+
+def test_a_failed_extension_is_remarked_on_beside_the_result_that_stands(half_done):
+    run = Dictated(half_done, SPACE, seeds=2, resume=True, rounds=30)
+    run.folder.on_failure(run.trials[1], "it diverged")
+    assert "Failed: fedrbn_lr=1_seed=1: it diverged" in printed(half_done)
+    assert load_results(half_done)[["rounds", "ra"]].to_numpy().tolist() == [[20, 0.1 + 0.2]]
 
 
 def test_seeds_from_two_releases_are_remarked_on(half_done):
@@ -85,7 +91,8 @@ def test_seeds_from_two_releases_are_remarked_on(half_done):
     )
 
 
-def test_rows_that_a_kill_left_half_done_are_dropped(half_done):
+def test_rows_that_a_kill_left_half_done_in_format_1_are_dropped(half_done):
+    as_format_1(half_done)
     for name in ("users.csv", "rounds.csv"):
         last = (half_done / name).read_text().splitlines()[-1].replace("seed=1", "seed=0")
         with (half_done / name).open("a") as file:
@@ -95,12 +102,12 @@ def test_rows_that_a_kill_left_half_done_are_dropped(half_done):
     assert table(half_done, "users").groupby("trial").size().tolist() == [10, 10]
     for round_ in (2, 3, 4, 3):
         run.folder.on_round(run.trials[0], RoundReport(round_, 1, {}, None))
-    assert table(half_done, "rounds")["round"].tolist() == [1, 1, 2, 3]
+    assert table(half_done, "rounds")["round"].tolist() == [1, 2, 3, 1]
 
 
-def test_an_edited_table_is_refused(half_done):
-    (half_done / "results.csv").write_text("trial,mine\nfedrbn_lr=1_seed=1,precious\n")
-    with pytest.raises(InputError, match=r"results\.csv is damaged, or was edited"):
+def test_an_edited_table_of_format_1_is_refused(half_done):
+    (as_format_1(half_done) / "results.csv").write_text("trial,mine\nfedrbn_lr=1_seed=1,precious\n")
+    with pytest.raises(InputError, match=r"results\.csv is damaged"):
         Dictated(half_done, SPACE, seeds=2, resume=True)
 
 
@@ -112,15 +119,16 @@ def test_a_format_1_run_from_before_checkpoints_is_taken_up_whole(tmp_path):
         for trial in stored["trials"].values()
         for point in (each["settings"] for each in trial["points"])
     ]
-    for trial, name in product(stored["trials"].values(), WEIGHTS):  # The sample leaves them out.
-        write_atomically(old / trial["folder"] / name, b"")
+    for trial, name in product(stored["trials"].values(), (MODEL, LAST)):
+        write_atomically(old / trial["folder"] / name, save({}))  # The sample leaves them out.
     sizes = stored["data"]["domains"]
     domains = [Domain(name, range(n["pool"]), range(n["test"])) for name, n in sizes.items()]
     trials = make_trials(points, domains, len(stored["data"]["classes"]))
     about = {key: value for key, value in stored.items() if key != "trials"}
-    assert RunWriter(old, trials, about, resume=True).finished
+    assert writer(old, trials, {"code": {}} | about, resume=True).finished
     assert_frame_equal(load_results(old), before)
     later = ["attack_steps", "kept_bytes", "worst_ra"]
+    users = users.sort_values("trial", kind="stable", ignore_index=True)  # The space's order.
     assert_frame_equal(table(old, "users").drop(columns=later), users)
     assert table(old, "users")[later].isna().all(axis=None)
 

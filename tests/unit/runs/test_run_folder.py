@@ -5,11 +5,12 @@ import shutil
 import sys
 
 import pytest
-from folders import Dictated, printed, trained, without_figures
+from folders import Dictated, as_format_1, printed, trained, without_figures
 from processes import manifest, succeed, table
 from support import ROOT
 
 from fedrbn_ray import api, load_results
+from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.reporting.report import write_report
 from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.utils.errors import InputError
@@ -65,9 +66,12 @@ def test_load_results_keeps_every_digit_and_names_as_text(tmp_path):
 
 
 def test_a_half_written_line_is_left_out(folder):
-    with (folder / "rounds.csv").open("a") as file:
-        file.write("fedrbn_lr=1_seed=0,fedrbn,0.5,0,2,1,2,,,9")
+    with (folder / "trials/fedrbn_lr=1_seed=0/rounds.jsonl").open("a") as file:
+        file.write('{"trial": "fedrbn_lr=1_seed=0", "round": 2')
     assert gather([folder]).runs[0].rounds["round"].tolist() == [1, 1, 1]
+    run = Dictated(folder, "lr: [1, 2]", seeds=3, rounds=30, resume=True)
+    run.folder.on_round(run.trials[0], RoundReport(2, 1, {}, None))
+    assert gather([folder]).runs[0].rounds["round"].tolist() == [1, 2, 1, 1]
 
 
 def test_a_run_cannot_be_claimed_twice(folder):
@@ -104,7 +108,8 @@ def test_a_newer_format_is_refused(folder):
     ("file", "old", "new"),
     [("results.csv", ",", ";"), ("results.csv", ",54,", ",oops,"), ("manifest.json", "{", "[")],
 )
-def test_a_damaged_file_is_named(folder, file, old, new):
+def test_a_damaged_file_of_format_1_is_named(folder, file, old, new):
+    as_format_1(folder)
     (folder / file).write_text((folder / file).read_text().replace(old, new))
     with pytest.raises(InputError, match=file):
         printed(folder)
@@ -129,6 +134,7 @@ def test_values_that_make_the_same_users_each_have_their_row(tmp_path):
     assert table(run.path, "results")[["at_ratio", "test_bn", "ra"]].to_numpy().tolist() == expected
 
     # As release 0.4 wrote it.
+    as_format_1(run.path)
     lines = written.splitlines(keepends=True)
     file.write_text("".join(lines[:2] + lines[3:4] + lines[5:]))
     assert load_results(run.path)[["at_ratio", "test_bn", "ra"]].to_numpy().tolist() == expected

@@ -5,24 +5,44 @@ from collections.abc import Iterable, Sequence
 from fedrbn_ray.config.attack import Attack, in_norm, scoring_attack
 from fedrbn_ray.config.wording import attack_text
 from fedrbn_ray.datasets.users import users_per_test_set
-from fedrbn_ray.evaluation.robustness import accuracy, signs_of_masking, within, worst_case
 from fedrbn_ray.federated.reports import percent
-from fedrbn_ray.runs.files import Row, csv_bytes
-from fedrbn_ray.runs.jobs import Job, Target
-from fedrbn_ray.runs.layout import EVALUATION_CHECKS, EVALUATION_USERS, EVALUATIONS, RESULTS, USERS
-from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs import layout
+from fedrbn_ray.runs.files import Row
+from fedrbn_ray.runs.folder import RunFolder
+from fedrbn_ray.runs.jobs import Job, Target, stored_jobs
+from fedrbn_ray.runs.robustness import accuracy, signs_of_masking, within, worst_case
+from fedrbn_ray.runs.store import Store
+from fedrbn_ray.runs.tables import csv_table
+from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.grouping import grouped
 
 # Another device rounds differently, and may turn an image or two.
 _SA_DRIFT = 0.5
 
 
+def rebuild_attack_tables(store: Store) -> None:
+    """Leaves no such tables if a file that they need is damaged, which any reader will name."""
+    try:
+        run = RunFolder(store, repair=True)
+        Evaluations(run, stored_jobs(run).values()).write()
+    except InputError:
+        _write(store, [], [], [])
+
+
+def _write(store: Store, asked: list[Row], users: list[Row], checks: list[Row]) -> None:
+    if store.read(layout.EVALUATION_CHECKS) != csv_table(layout.EVALUATION_CHECKS, checks):
+        store.delete(layout.EVALUATION_FIGURE)  # It shows them, and `evaluate` draws it.
+    names = layout.EVALUATIONS, layout.EVALUATION_USERS, layout.EVALUATION_CHECKS
+    for name, rows in zip(names, (asked, users, checks), strict=True):
+        if rows:
+            store.write(name, csv_table(name, rows))
+        else:
+            store.delete(name)
+
+
 class Evaluations:
-    def __init__(self, run: StoredRun, jobs: Sequence[Job]) -> None:
-        self._run = run
-        results = (row for trial in run.trials for row in run.rows(RESULTS, trial))
-        self._results = {(row["trial"], row["test_bn"]): row for row in results}
-        jobs = [job for job in jobs if job.finished and run.rows(RESULTS, job.target.trial)]
+    def __init__(self, run: RunFolder, jobs: Iterable[Job]) -> None:
+        self._run, jobs = run, [job for job in jobs if job.finished]
         self._models = {each[0].target: each for each in grouped(jobs, lambda job: job.target)}
         # Scores are those of the users who trained. Unseen ones have columns of their own.
         self._seen = {
@@ -39,11 +59,10 @@ class Evaluations:
         self._rows = {job: self._row(job) for job in jobs}
 
     def _own_tests(self, target: Target) -> list[Job]:
-        """For the worst case, which could otherwise lie above the run's RA."""
+        """Returns the run's own attacks, without which the worst case could lie above its RA."""
         settings, entry = self._run.settings(target.trial), self._run.trials[target.trial]
         same_model = target.code in (None, entry.get("code", {}).get(settings.model))
-        tested = (target.trial, target.test_bn or "") in self._results
-        if not (same_model and tested and target.threat_model == settings.threat_model):
+        if not (same_model and target.threat_model == settings.threat_model):
             return []
         if not (stored := self._run.outcomes(target.trial, target.test_bn)):
             return []
@@ -58,21 +77,15 @@ class Evaluations:
                     job.clean[k], job.attacked[k] = outcome.clean, getattr(outcome, name)
         return jobs
 
+    def asked(self) -> list[Row]:
+        return [row for job, row in self._rows.items() if not job.check]
+
     def write(self) -> None:
-        asked = [job for job in self._rows if not job.check]
-        tables = {
-            EVALUATIONS: [self._rows[job] for job in asked],
-            EVALUATION_USERS: [row for job in asked for row in self._user_rows(job)],
-            EVALUATION_CHECKS: self.checks(self._rows),
-        }
-        for name, rows in tables.items():
-            if rows:
-                self._run.store.write(name, csv_bytes(rows[0], rows))
-            else:
-                self._run.store.delete(name)
+        users = [row for job in self._rows if not job.check for row in self._user_rows(job)]
+        _write(self._run.store, self.asked(), users, self.checks(self._rows))
 
     def of_models(self, jobs: Sequence[Job]) -> list[Row]:
-        """Every attack that was asked for on the models of `jobs`."""
+        """Returns every attack that was asked for on the models of `jobs`."""
         targets, order = {job.target for job in jobs}, list(self._run.trials)
         rows = [row for job, row in self._rows.items() if job.target in targets and not job.check]
         return sorted(rows, key=lambda row: order.index(row["trial"]))
@@ -81,9 +94,9 @@ class Evaluations:
         return [self._rows[job] for job in jobs if job.check and job in self._rows]
 
     def _identity(self, job: Job) -> Row:
-        result = self._run.rows(RESULTS, job.target.trial)[0]
+        result = self._run.tested[job.target.trial].scores[0]
         return (
-            {name: result[name] for name in ("trial", "method", "lambda", "seed")}
+            {name: result[name] for name in layout.KEY}
             | job.attack.row()
             | {"threat_model": job.target.threat_model, "test_bn": job.target.test_bn}
             | {"test_samples": job.samples, "code": job.target.code}
@@ -93,13 +106,13 @@ class Evaluations:
         job = self._seen[whole]
         unseen = whole.of_users(range(job.users, whole.users))
         sa, warnings = accuracy(job.clean), [*sorted(job.warnings), *self._signs[job.target]]
-        result = self._results.get((job.target.trial, job.target.test_bn or ""))
-        before = float(result["sa"]) if result and job.samples == "all" else sa
+        result = self._run.tested[job.target.trial].of_bn(job.target.test_bn)
+        before = result["sa"] if result and job.samples == "all" else sa
         if abs(sa - before) > _SA_DRIFT:
             warnings.append(f"SA was {before:.1f} in the run, so this is another model")
         rivals = within(whole, self._models[job.target])
         sharing = users_per_test_set(self._run.settings(job.target.trial), job.users)
-        names = {attack_text(self._identity(each) | each.attack.later_columns()) for each in rivals}
+        names = {attack_text(self._identity(each)) for each in rivals}
         return self._identity(job) | {
             "images": sum(map(len, job.attacked.values())) // sharing,
             "ra": accuracy(job.attacked),
@@ -107,19 +120,17 @@ class Evaluations:
             "worst_ra": accuracy(worst_case(job, [self._seen[each] for each in rivals])),
             "worst_of": "; ".join(sorted(names)),
             "warnings": "; ".join(text.replace("; ", ", ") for text in dict.fromkeys(warnings)),
-            **job.attack.later_columns(),
             "unseen_ra": accuracy(unseen.attacked) if unseen.users else None,
             "unseen_sa": accuracy(unseen.clean) if unseen.users else None,
         }
 
     def _user_rows(self, job: Job) -> list[Row]:
         worst, identity = worst_case(job, self._models[job.target]), self._identity(job)
-        users = {int(row["user"]): row for row in self._run.rows(USERS, job.target.trial)}
+        users = {row["user"]: row for row in self._run.tested[job.target.trial].users}
         return [
             identity
             | {name: users[user][name] for name in ("user", "domain", "role")}
             | {"images": len(worst[user]), "ra": percent(job.attacked[user])}
             | {"sa": percent(job.clean[user]), "worst_ra": percent(worst[user])}
-            | job.attack.later_columns()
             for user in sorted(worst)
         ]
