@@ -60,7 +60,7 @@ class Needs(NamedTuple):
     def of(cls, trials: Sequence[Trial]) -> "Needs":
         # A step holds a clean and an attacked batch at once.
         images = max(EVAL_BATCH, *(2 * trial.settings.batch_size for trial in trials))
-        actors = max(math.ceil(sum(t.user_costs) / max(1, *t.user_costs)) for t in trials)
+        actors = max(math.ceil(sum(t.cost.by_user) / max(1, *t.cost.by_user)) for t in trials)
         return cls(Footprint.largest(trial.footprint for trial in trials), images, max(1, actors))
 
     @classmethod
@@ -193,10 +193,10 @@ def _fastest(slots: int, trials: Sequence[Trial]) -> int:
     round_time = cache(longest)
 
     def duration(actors: int) -> float:
-        times = [trial.settings.rounds * round_time(trial.user_costs, actors) for trial in trials]
+        times = [trial.settings.rounds * round_time(trial.cost.by_user, actors) for trial in trials]
         return longest(times, slots // actors)
 
-    users = max(len(trial.user_costs) for trial in trials)
+    users = max(len(trial.cost.by_user) for trial in trials)
     ways = {min(slots // at_once, users) for at_once in range(1, min(slots, len(trials)) + 1)}
     durations = {actors: duration(actors) for actors in ways}
     best = min(durations.values())

@@ -92,7 +92,7 @@ class TrialRunner:
         if checkpoint:
             spec = spec.for_stored((checkpoint.last.shared | checkpoint.last.local[0]).keys())
         users, unseen = divide(dataset.domains, settings, dataset.labels, trial.partition)
-        federation = Federation(spec, users, clients, trial.image_costs, trial.start, unseen)
+        federation = Federation(spec, users, clients, trial.cost.image_costs, trial.start, unseen)
         self._training = Training(federation, checkpoint)
 
     def advance(self) -> RoundReport | Finished:

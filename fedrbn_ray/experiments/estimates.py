@@ -7,7 +7,8 @@ from fedrbn_ray.backends.failures import explain
 from fedrbn_ray.config.catalogue import PAPER_METHODS
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.experiments.dry_step import DrySteps
-from fedrbn_ray.federated.cost import RoundCost, round_cost
+from fedrbn_ray.federated.cost import round_cost
+from fedrbn_ray.federated.reports import RoundCost
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.base import Passes
 

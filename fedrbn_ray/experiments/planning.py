@@ -15,14 +15,13 @@ from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.partition import Partition
 from fedrbn_ray.datasets.users import Rows, User, at_domain_names, divide, unseen_names
 from fedrbn_ray.experiments.estimates import Costs
-from fedrbn_ray.experiments.growing import as_stored
 from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.parts import check_parts
 from fedrbn_ray.runs.layout import COLUMNS, RESULTS, ROUNDS, USERS
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
-from fedrbn_ray.runs.resuming import model_key
+from fedrbn_ray.runs.resuming import as_stored, model_key
 from fedrbn_ray.utils.errors import InputError, TooLargeError
 from fedrbn_ray.utils.paths import ShortPaths
 from fedrbn_ray.utils.plugins import is_reference, load
@@ -123,14 +122,24 @@ class Planner:
         key, method, users, unseen, point, effective, model = self._identify(settings)
         if not (trial := self._trials.get(key)):
             model.check()
-            counts = len(users), sum(user.at for user in users)
-            cost = self.costs(model.spec, users, model.facts.forward_macs)
-            extendable = settings.lr_schedule != "cosine" and "rounds" not in method.reads
-            plan = *counts, *cost, model.facts.footprint, extendable
             partition = self._partitions.get(settings.partition)
             notes = *model.notes(users, unseen), *(partition.notes if partition else ())
-            about = model.spec.handling, model.start, (*notes, *_notes(settings)), partition
-            trial = Trial("", settings, effective, (), *plan, *about, len(unseen))
+            trial = Trial(
+                name="",
+                settings=settings,
+                effective=effective,
+                points=(),
+                users=len(users),
+                at_users=sum(user.at for user in users),
+                unseen_users=len(unseen),
+                cost=self.costs(model.spec, users, model.facts.forward_macs),
+                footprint=model.facts.footprint,
+                extendable=settings.lr_schedule != "cosine" and "rounds" not in method.reads,
+                handling=model.spec.handling,
+                start=model.start,
+                notes=(*notes, *_notes(settings)),
+                partition=partition,
+            )
         if settings.test_bn == "adv":  # What the saved weights are, if any point asks for it.
             trial = replace(trial, settings=trial.settings.model_copy(update={"test_bn": "adv"}))
         if point not in trial.points:

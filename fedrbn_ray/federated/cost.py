@@ -4,22 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple
 
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.config.values import limit
 from fedrbn_ray.datasets.users import User
+from fedrbn_ray.federated.reports import RoundCost
 from fedrbn_ray.methods.base import Passes
 
 ROLES = ("st", "at")
-
-
-class RoundCost(NamedTuple):
-    macs: int  # Real images, and the passes that are needed.
-    paper_macs: int  # Every batch counted as full, and the paper's passes.
-    by_user: tuple[int, ...]  # `macs` of each user in a typical round.
-    padded_images: int  # What `paper_macs` is charged for.
-    image_costs: tuple[int, int]  # `macs` of one image, for an ST user and an AT user.
 
 
 def round_cost(

@@ -69,14 +69,13 @@ class RoundReport:
         times = {name: round(seconds, 4) for name, seconds in times.items()}
         return times | losses | score_columns("val", self.val) | self.val_metrics | logged
 
-    @classmethod
-    def from_row(cls, row: Mapping[str, str]) -> "RoundReport":
-        """Of a built-in method, whose server logs nothing."""
-        given = {name: value for name, value in row.items() if value}.items()
-        losses = {k.removesuffix("_loss"): float(v) for k, v in given if k.endswith("_loss")}
-        val = Score(float(row["val_ra"]), float(row["val_sa"])) if row["val_ra"] else None
-        train_seconds, epoch_seconds = float(row["train_seconds"]), float(row["epoch_seconds"])
-        return cls(int(row["round"]), train_seconds, losses, val, epoch_seconds)
+
+class RoundCost(NamedTuple):
+    macs: int  # Real images, and the passes that are needed.
+    paper_macs: int  # Every batch counted as full, and the paper's passes.
+    by_user: tuple[int, ...]  # `macs` of each user in a typical round.
+    padded_images: int  # What `paper_macs` is charged for.
+    image_costs: tuple[int, int]  # `macs` of one image, for an ST user and an AT user.
 
 
 class AttackResult(NamedTuple):

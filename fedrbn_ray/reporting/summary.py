@@ -150,8 +150,8 @@ def trial_table(trials: Sequence[Trial], done: Mapping[str, int]) -> Table:
     header = ["trial", "users", "AT users", "rounds", "padded images", "MACs", "paper MACs"]
     rows = []
     for trial in trials:
-        counts = trial.users, trial.at_users, left[trial.name], trial.padded_images
-        macs = map(macs_text, (trial.macs, trial.paper_macs))
+        counts = trial.users, trial.at_users, left[trial.name], trial.cost.padded_images
+        macs = map(macs_text, (trial.macs, trial.cost.paper_macs))
         rows.append([trial.name, *(f"{count:,}" for count in counts), *macs])
     notes = [
         "Images and MACs are per round; padded images count every batch as full.",

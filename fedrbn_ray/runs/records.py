@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.partition import Partition
 from fedrbn_ray.federated.initial_weights import InitialWeights
-from fedrbn_ray.federated.reports import FinalReport, RoundReport
+from fedrbn_ray.federated.reports import FinalReport, RoundCost, RoundReport
 from fedrbn_ray.models.footprint import Footprint
 from fedrbn_ray.models.handling import Handling
 
@@ -23,7 +23,7 @@ class LeftOut(NamedTuple):
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trial:
     name: str
     settings: Settings
@@ -31,18 +31,14 @@ class Trial:
     points: tuple[Point, ...]
     users: int
     at_users: int
-    macs: int
-    paper_macs: int
-    user_costs: tuple[int, ...]  # The MACs of each user in a typical round.
-    padded_images: int
-    image_costs: tuple[int, int]  # The MACs of one image, for an ST user and an AT user.
+    unseen_users: int = 0  # Besides `users`.
+    cost: RoundCost
     footprint: Footprint
     extendable: bool  # Its first rounds do not depend on how many there are.
     handling: Handling = field(default_factory=Handling)
     start: InitialWeights | None = None
     notes: tuple[str, ...] = ()  # For its results.
     partition: Partition | None = None
-    unseen_users: int = 0  # Besides `users`.
 
     @property
     def test_bns(self) -> list[str | None]:
@@ -51,6 +47,10 @@ class Trial:
     @property
     def code(self) -> tuple[str, ...]:
         return self.settings.code
+
+    @property
+    def macs(self) -> int:
+        return self.cost.macs
 
     @property
     def work(self) -> int:

@@ -1,16 +1,54 @@
-"""Whether a command continues the run that is stored, or asks for another one."""
+"""Matching what a command asks for with a stored run: its trials, their settings and their code."""
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from fedrbn_ray.runs.layout import FILE_DIGESTS
+from fedrbn_ray.config.layers import Layer, validate
+from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.runs.layout import FILE_DIGESTS, MANIFEST
 from fedrbn_ray.runs.migrations import is_comparable
+from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.errors import InputError
 
 Manifest = Mapping[str, Any]
-MAY_CHANGE = ("data", "partition", "rounds")  # Digests speak for the first two.
+_MAY_CHANGE = ("data", "partition", "rounds")  # Digests speak for the first two.
+
+
+def as_stored(trials: Sequence[Trial], stored: Mapping[str, Any]) -> list[Trial]:
+    """Returns the planned trials, each with the name and the settings that its files have.
+
+    A new axis would otherwise rename it, and a new point could lend it other settings.
+    """
+    owners = {_point_key(point): name for name, old in stored.items() for point in old["points"]}
+    names = [
+        next((owners[k] for p in trial.points if (k := _point_key(p._asdict())) in owners), None)
+        for trial in trials
+    ]
+    taken, claims, found = {name.lower() for name in names if name}, Counter(names), []
+    for trial, name in zip(trials, names, strict=True):
+        if name and claims[name] == 1:
+            found.append(replace(trial, name=name, settings=_settings(trial, stored[name])))
+        elif trial.name.lower() in taken:
+            found.append(replace(trial, name=f"{trial.name}_{len(found)}"))
+        else:
+            found.append(trial)
+    return found
+
+
+def _settings(trial: Trial, old: Mapping[str, Any]) -> Settings:
+    planned = trial.settings.model_dump()
+    # A method's own settings are all in its points, unless its code has changed.
+    kept = {n: old["settings"][n] for n in Settings.names() if n not in _MAY_CHANGE}
+    differ = {n: v for n, v in kept.items() if json.dumps(v) != json.dumps(planned[n])}
+    if not differ:
+        return trial.settings
+    ours = {name: planned[name] for name in Settings.names()}
+    checked = validate(Settings, [Layer(ours | differ, MANIFEST)])
+    return trial.settings.model_copy(update={n: getattr(checked, n) for n in Settings.model_fields})
 
 
 def check_continues(
@@ -72,15 +110,15 @@ def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
     return [f"{name} was {before.get(name)} and is now {now.get(name)}" for name in changed]
 
 
-def point_key(point: Manifest, *ignored: str) -> str:
-    """Equal for a stored point and a planned one that are the same."""
-    read = {k: v for k, v in point["settings"].items() if k not in (*MAY_CHANGE, *ignored)}
+def _point_key(point: Manifest, *ignored: str) -> str:
+    """Returns a key that a stored point and a planned one share if they are the same."""
+    read = {k: v for k, v in point["settings"].items() if k not in (*_MAY_CHANGE, *ignored)}
     return json.dumps([read, point["test_bn"]], sort_keys=True)
 
 
 def model_key(settings: Manifest) -> str:
-    """Equal for two points that differ at most in how their model is tested."""
-    return point_key({"settings": settings, "test_bn": None}, "test_bn")
+    """Returns a key that two points share if they differ only in how their model is tested."""
+    return _point_key({"settings": settings, "test_bn": None}, "test_bn")
 
 
 def same_code(stored: Manifest, now: Mapping[str, str], said: bool) -> dict[str, str]:
@@ -100,4 +138,4 @@ def changed_code(entry: Manifest, now: Mapping[str, str], same: Mapping[str, str
 
 
 def _points(trial: Manifest, *ignored: str) -> frozenset[str]:
-    return frozenset(point_key(point, *ignored) for point in trial["points"])
+    return frozenset(_point_key(point, *ignored) for point in trial["points"])

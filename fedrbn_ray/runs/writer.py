@@ -202,7 +202,7 @@ def _score_rows(trial: Trial, report: Finished, actors: list[Placement]) -> Iter
         notes.append("the actors held GPUs that CUDA could not use, and ran on the CPU")
     if trial.settings.precision == "tf32" and on_cpu:
         notes.append("TF32 needs CUDA, so training was in float32")
-    macs, paper_macs = report.counted_macs or (trial.macs, trial.paper_macs)
+    macs, paper_macs = report.counted_macs or (trial.macs, trial.cost.paper_macs)
     common = {"trial": trial.name, **trial.effective, "macs": macs, "paper_macs": paper_macs}
     common |= {"users": trial.users, "at_users": trial.at_users, "unseen_users": trial.unseen_users}
     common |= {"tested_round": report.round, "notes": "; ".join(notes)}

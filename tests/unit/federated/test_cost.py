@@ -61,12 +61,14 @@ def test_paper_macs_gives_column_t(benchmark, pool, images, tolerance, record_pr
     columns = {(1, "all"): "all", (0.2, "all"): "20%", (1, domains[0].name): "first"}
     errors = []
     for trial in make_trials([p for p in points if p.method != "fedrob"], domains, 10):
-        assert trial.padded_images == images
+        assert trial.cost.padded_images == images
         for settings, bn in trial.points:
             row = published("benchmark", benchmark)[settings["method"], settings["lambda"], bn]
             theirs = float(row[columns[settings["at_ratio"], settings["at_domains"]]]["tera_macs"])
-            assert trial.paper_macs / 1e12 == pytest.approx(theirs, **tolerance)
-            errors.append(abs(trial.paper_macs / 1e12 - theirs) / ("abs" in tolerance or theirs))
+            assert trial.cost.paper_macs / 1e12 == pytest.approx(theirs, **tolerance)
+            errors.append(
+                abs(trial.cost.paper_macs / 1e12 - theirs) / ("abs" in tolerance or theirs)
+            )
     assert len(errors) == 21
     record_property("largest_error", float(max(errors)))
 

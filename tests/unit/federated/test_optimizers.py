@@ -46,7 +46,7 @@ def test_one_user_trains_as_an_ordinary_loop_does(momentum, decay, every_fast_pa
 def test_epochs_multiply_the_cost():
     points = [make_settings(local_epochs=epochs) for epochs in (1, 3)]
     one, three = make_trials(points, [Domain("a", range(100), range(50))], 10)
-    assert (three.macs, three.paper_macs) == (3 * one.macs, 3 * one.paper_macs)
+    assert (three.macs, three.cost.paper_macs) == (3 * one.macs, 3 * one.cost.paper_macs)
 
 
 OPTIMIZERS = {

@@ -45,7 +45,7 @@ def test_an_empty_subclass_is_its_parent(own, ours):
     states = (run_rounds(toy_federation(method=name), 3) for name in (f"own_code:{own}", ours))
     assert same(*map(flat, states))
     first, second = plan({"method": f"own_code:{own}"}, {"method": ours})
-    assert (first.macs, first.paper_macs) == (second.macs, second.paper_macs)
+    assert (first.macs, first.cost.paper_macs) == (second.macs, second.cost.paper_macs)
     assert first.name == f"{own}_seed=0"
 
 

@@ -2,16 +2,16 @@ import io
 
 from support import make_settings
 
-from fedrbn_ray.federated.reports import RoundReport
+from fedrbn_ray.federated.reports import RoundCost, RoundReport
 from fedrbn_ray.reporting.progress import Progress
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.terminal import make_console
 
 
 def trial(name):
-    return Trial(
-        name, make_settings(), {}, (), 4, 1, 2 * 10**9, 3 * 10**12, (1,), 32, (1, 1), 1, True
-    )
+    cost = RoundCost(2 * 10**9, 3 * 10**12, (1,), 32, (1, 1))
+    rest = {"effective": {}, "points": (), "users": 4, "at_users": 1, "footprint": None}
+    return Trial(name=name, settings=make_settings(), cost=cost, extendable=True, **rest)
 
 
 def test_progress_is_a_few_plain_lines_with_the_time_left(monkeypatch):
