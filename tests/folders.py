@@ -2,6 +2,8 @@
 
 import io
 import json
+import threading
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import numpy as np
@@ -109,6 +111,25 @@ def as_format_1(path):
     stored = json.loads((path / "manifest.json").read_text())
     (path / "manifest.json").write_text(json.dumps(stored | {"format_version": 1}))
     return path
+
+
+@contextmanager
+def interrupted_after(changes):
+    """Presses Ctrl-C at the next write or deletion in a folder. Yields a list that tells of it."""
+    interrupted, left = [], iter(range(changes, -(10**6), -1))
+
+    def counted(change):
+        def call(*arguments):
+            if threading.current_thread() is threading.main_thread() and next(left) == 0:
+                interrupted.append(arguments)
+                raise KeyboardInterrupt
+            return change(*arguments)
+
+        return call
+
+    patches = {name: counted(getattr(Folder, name)) for name in ("writing", "delete")}
+    with mock.patch.multiple(Folder, **patches), suppress(KeyboardInterrupt):
+        yield interrupted
 
 
 def without_figures():

@@ -1,4 +1,4 @@
-"""Matching what a command asks for with a stored run: its trials, their settings and their code."""
+"""Matching what a command asks for with a stored run's trials, settings and code."""
 
 import json
 import shlex

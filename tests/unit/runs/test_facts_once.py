@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from itertools import count
+from unittest import mock
 
 import pandas as pd
 import pytest
-from folders import printed, without_figures
+from folders import interrupted_after, printed, without_figures
 from pandas.testing import assert_frame_equal
 from processes import table
 
 from fedrbn_ray import api
+from fedrbn_ray.experiments.reports import ReportKeeper
 from fedrbn_ray.report import _run as report
 
 TINY = {"backend": "local", "users_per_domain": 2, "image_size": 8, "attack_steps": 1}
@@ -185,3 +188,27 @@ def test_a_damaged_result_is_named_and_a_resume_tests_again(out, resume, name, d
         _ = api.load_run(out).evaluations
     resume(on_round=pytest.fail)
     assert tables(out) == before
+
+
+@pytest.mark.slow
+def test_ctrl_c_before_any_write_leaves_a_true_run_that_goes_on(template, out, resume):
+    def weights():
+        return [path.read_bytes() for path in sorted(out.glob("trials/*/model.safetensors"))]
+
+    resume(**(change := {"rounds": 3, "rerun": "fedrbn"}))
+    expected = weights(), table(out, "results").to_csv(), table(out, "users").to_csv()
+    for changes in count():
+        shutil.rmtree(out)
+        shutil.copytree(template, out, ignore=shutil.ignore_patterns("report*"))
+        with interrupted_after(changes) as interrupted, mock.patch.object(ReportKeeper, "rebuild"):
+            resume(**change)
+        if not interrupted:
+            break
+        run = api.load_run(out)
+        assert len(run.results) >= 1 and set(run.evaluations["trial"]) <= set(run.results["trial"])
+        for trial in run.results["trial"]:
+            run.model(0, trial=trial)
+        with mock.patch.object(ReportKeeper, "rebuild"):
+            resume(rounds=3)
+        assert (weights(), table(out, "results").to_csv(), table(out, "users").to_csv()) == expected
+    assert changes > 15

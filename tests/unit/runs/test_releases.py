@@ -4,10 +4,12 @@ import importlib
 import json
 import shutil
 import sys
+from itertools import count
 
 import pytest
-from folders import printed, without_figures
+from folders import interrupted_after, printed, without_figures
 from pandas.testing import assert_frame_equal
+from processes import table
 from safetensors.numpy import load_file
 from support import ROOT
 from torch.testing import assert_close
@@ -15,25 +17,28 @@ from torch.testing import assert_close
 from fedrbn_ray import api
 from fedrbn_ray.config.request import Request
 from fedrbn_ray.runs.checkpoint_file import read_checkpoint
+from fedrbn_ray.runs.folder import RunFolder
 from fedrbn_ray.runs.jobs import REVISION, stored_jobs
 from fedrbn_ray.runs.manifest import parse_manifest
+from fedrbn_ray.runs.migrations import upgrade
 from fedrbn_ray.runs.reader import StoredRun
+from fedrbn_ray.runs.store import Folder
+from fedrbn_ray.utils import plugins
 
 FIXTURES = ROOT / "tests/fixtures"
+# Another Python may give the program's code another digest.
+AS_STORED = {"at_ratio": 0.3, "resume": True, "backend": "local", "same_code": True}
 
 
-@without_figures()
-def test_a_run_of_release_0_4_is_read_attacked_exported_and_extended(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(FIXTURES / "release_0_4")
-    monkeypatch.delitem(sys.modules, "program", raising=False)
-    program = importlib.import_module("program")
-    monkeypatch.chdir(tmp_path)
-    program.write_data()
+def test_a_run_of_release_0_4_is_read_attacked_exported_and_extended(program, tmp_path):
     run = api.load_run(shutil.copytree(FIXTURES / "release_0_4/run", tmp_path / "run"))
     assert run.results["at_ratio"].tolist() == [0.3, 0.4] * 2
     assert len(run.rounds) == 6 and len(run.users) == 12 and len(printed(tmp_path / "run")) > 8
 
-    stored, how = run.evaluations, {"backend": "local", "check_samples": 0}
+    stored, how = (
+        run.evaluations[table(tmp_path / "run", "evaluations").columns],
+        {"backend": "local", "check_samples": 0},
+    )
     assert_frame_equal(api.evaluate(run, "fgsm", **how).iloc[:, : stored.shape[1]], stored)
     assert {job.revision for job in stored_jobs(StoredRun(run)).values()} == {REVISION}
     attacked = api.evaluate(run, **how).query("attack == 'pgd'")
@@ -85,3 +90,72 @@ def test_a_run_under_calfats_preset_keeps_its_uncapped_shares():
     assert request.extremes[0].label_skew == "dirichlet-capped"
     request.resume(stored["preset"], stored["preset_values"])
     assert request.extremes[0].label_skew == "dirichlet"
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """It also stored `format_1_last` and `format_2`. Never write those again: migrate them."""
+    monkeypatch.syspath_prepend(FIXTURES / "release_0_4")
+    monkeypatch.delitem(sys.modules, "program", raising=False)
+    monkeypatch.chdir(tmp_path)
+    plugins.forget("program:net")  # Another release's program has one too.
+    (module := importlib.import_module("program")).write_data()
+    with without_figures():
+        yield module
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_has_its_tables(run, sample):
+    for name in ("results", "users", "rounds", "evaluations"):
+        stored = table(sample, name).dropna(axis="columns", how="all").astype(str)
+        assert_frame_equal(getattr(api.load_run(run), name)[stored.columns].astype(str), stored)
+
+
+@pytest.mark.parametrize("sample", ["release_0_4/run", "format_1_last", "format_2"])
+def test_a_stored_run_is_read_and_exported_without_a_write(program, tmp_path, sample):
+    before = contents(run := shutil.copytree(FIXTURES / sample, tmp_path / "run"))
+    assert api.load_run(run).evaluations["ra"].tolist() == table(run, "evaluations")["ra"].tolist()
+    assert any("FGSM" in line for line in printed(run, kind="evaluations"))
+    assert api.export(run, 1, trial="fedrbn_seed=0", out=tmp_path / "user.pt").exists()
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("sample", ["format_1_last", "format_2"])
+def test_a_stored_run_keeps_every_row_and_is_attacked_and_extended(program, tmp_path, sample):
+    run = shutil.copytree(FIXTURES / sample, tmp_path / "run")
+    assert_has_its_tables(run, FIXTURES / sample)
+    program.sweep(run, rounds=3, on_round=pytest.fail, **AS_STORED)
+    assert_has_its_tables(run, FIXTURES / sample)
+    assert not [*run.glob("before-resume-*"), *run.glob("evaluations/images/*")]
+    assert ("Ours" in (run / "report/summary.md").read_text()) == (sample == "format_2")
+    attacked = api.evaluate(run, backend="local", check_samples=0)
+    assert attacked["attack"].tolist() == ["fgsm", "fgsm", "pgd", "pgd"]
+    assert set(program.sweep(run, rounds=5, **AS_STORED).results["rounds"]) == {5}
+    assert StoredRun(run).trials["fedrbn_seed=0"]["notices"] == ["continued from round 3"]
+
+
+def test_rows_that_format_1_has_lost_are_named_and_made_again(program, tmp_path):
+    run = shutil.copytree(FIXTURES / "format_1_last", tmp_path / "run")
+    lines = (run / "users.csv").read_text().splitlines(keepends=True)
+    (run / "users.csv").write_text("".join(lines[:-3]))
+    with pytest.raises(ValueError, match=r"users\.csv has lost rows of Averaged_seed=0"):
+        api.load_run(run)
+    again = program.sweep(run, rounds=3, **AS_STORED)
+    assert len(again.users) == len(lines) - 1 and len(again.evaluations) == 2
+
+
+def test_an_upgrade_that_is_cut_short_anywhere_loses_nothing(tmp_path):
+    sample = FIXTURES / "format_1_last"
+    for changes in count():
+        store = Folder(shutil.copytree(sample, tmp_path / str(changes)))
+        with interrupted_after(changes) as interrupted:
+            upgrade(store, RunFolder(store).manifest)
+        assert_has_its_tables(store.path, sample)
+        upgrade(store, RunFolder(store).manifest)
+        assert_has_its_tables(store.path, sample)
+        if not interrupted:
+            break
+    assert changes > 6
