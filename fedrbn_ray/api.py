@@ -242,7 +242,7 @@ def _experiment(
     out, finished, error = run_experiment(request, False, resume, observers, data, same_code)
     if finished:
         return load_run(out)
-    failed = (item for item in StoredRun(out).trials.items() if "cause" in item[1])
+    failed = (item for item in StoredRun(out).manifest["trials"].items() if "cause" in item[1])
     name, trial = next(failed, ("a trial", {"cause": "see its log"}))
     failure = RuntimeError(f"not every trial of {out} finished; {name}: {trial['cause']}")
     if trial.get("traceback") and not error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedrbn_ray.runs.layout import REPORT, REPORT_FILES
+from fedrbn_ray.runs.layout import REPORT, REPORT_FILES, REPORT_OPTIONS
 from fedrbn_ray.runs.records import Finished, Observer, Placement, Trial
 from fedrbn_ray.runs.store import Store
 from fedrbn_ray.utils.errors import InputError
@@ -18,7 +18,7 @@ class ReportKeeper(Observer):
         self.remove()
 
     def remove(self) -> None:
-        if not self._removed and {REPORT, REPORT_FILES} & set(self._store.names()):
+        if not self._removed and {REPORT, REPORT_FILES, REPORT_OPTIONS} & set(self._store.names()):
             from fedrbn_ray.reporting.report import remove_report
 
             remove_report(self._store)
@@ -31,9 +31,12 @@ class ReportKeeper(Observer):
         from fedrbn_ray.reporting.commands import read
         from fedrbn_ray.reporting.report import last_options, write_report
 
+        is_first = self._store.read(REPORT_OPTIONS) is None
         try:
             warnings = write_report(read(*last_options(self._out, self._store)))
         except InputError as error:
+            if is_first:
+                raise
             say(f"Warning: the report cannot be made as before, so run `fedrbn report`: {error}")
             return False
         for warning in warnings:

@@ -39,8 +39,8 @@ class Result:
         users = range(entry["users"] + entry["unseen_users"])
         wanted = [(trial, row["test_bn"], user) for row in self.scores for user in users]
         found = [(row["trial"], row["test_bn"], row["user"]) for row in self.users]
-        scored = all(isinstance(r[n], int | float) for r in self.scores for n in ("ra", "sa"))
-        return bool(self.scores) and scored and found == wanted
+        numbers = [self.settings["rounds"], *(row[n] for row in self.scores for n in ("ra", "sa"))]
+        return bool(found) and found == wanted and all(isinstance(n, int | float) for n in numbers)
 
     def described(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the trial's entry as it was when this result was made."""

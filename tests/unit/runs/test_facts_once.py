@@ -120,6 +120,15 @@ def test_a_result_stands_until_its_extension_has_finished(out, resume, tmp_path)
     assert table(out, "evaluations")["trial"].tolist() == ["fatbn_seed=0"]
 
 
+def test_a_failed_extension_names_its_cause_and_keeps_the_result(digits_template, tmp_path):
+    (file := tmp_path / "mine.py").write_text(MINE.format("{1: 1, 2: 1}[step.round]"))
+    how = TINY | {"method": f"{file}:Mine", "out": tmp_path / "mine"}
+    before = api.train(digits_template, **how)
+    with pytest.raises(RuntimeError, match=r"Mine_seed=0: .*KeyError"):
+        api.train(digits_template, resume=True, **how | {"rounds": 3})
+    assert_frame_equal(api.load_results(before), before.results)
+
+
 def test_a_resume_makes_the_report_again_as_it_was_asked_for(out, resume):
     report([str(out), "--name", "fedrbn", "Ours", "--compare", "fatbn", "Ours"])
     compared = pd.read_csv(out / "report/comparisons.csv").iloc[:, :2]
