@@ -39,11 +39,13 @@ def _on_trials(runs: Sequence[StoredRun], configs: Sequence[Configuration]) -> l
     outcomes = (outcome for config in configs for outcome in config.by_seed.values())
     for outcome in {(o.run, o.trial): o for o in outcomes}.values():
         name = f"{outcome.run.name}/{outcome.trial}" if len(runs) > 1 else outcome.trial
-        trial = outcome.entry
-        if outcome.result:
-            if pd.notna(outcome.result["notes"]):
-                noted[outcome.result["notes"]].append(name)
-        elif trial["status"] == "failed":
+        run = outcome.run
+        trial, result = run.manifest["trials"][outcome.trial], run.tested.get(outcome.trial)
+        if outcome.result and pd.notna(outcome.result["notes"]):
+            noted[outcome.result["notes"]].append(name)
+        if result and result.answers(trial):  # Or it stands until a resume has replaced it.
+            continue
+        if trial["status"] == "failed":
             failed.append(f"Failed: {name}: {trial.get('cause')}")
         elif trial["status"] == "stopped":
             stopped.append(name)

@@ -21,6 +21,8 @@ class Results:
     configs: list[Configuration]
     remarks: list[str]  # What is missing, and what is not as it seems.
     compared: Sequence[Sequence[str]] = ()  # The pairs of rows that the user asks about.
+    names: Sequence[Sequence[str]] = ()  # The rows that the user has named, and their names.
+    same_code: bool = False
 
     @property
     def settings(self) -> list[list[Configuration]]:

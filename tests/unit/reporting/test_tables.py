@@ -91,7 +91,7 @@ def test_other_data_hears_nothing_of_the_paper(tmp_path):
 
 def attack_rows(path, method, **change):
     (run := Dictated(path, f"method: {method}", **CIFAR10 | change)).finish_all()
-    lines = printed(run.evaluated(epsilon=8 / 255, test_samples="all"), kind="attacks")
+    lines = printed(run.evaluated(epsilon=8 / 255, samples="all"), kind="attacks")
     return [line for line in lines if " all 5 users AT " in line]
 
 
@@ -122,7 +122,7 @@ def test_sfats_own_settings_are_part_of_its_protocol(tmp_path):
 def with_table(kind, path, **flags):
     flags |= {"unseen_ratio": 0.2} if kind == "unseen" else {}
     (run := Dictated(path, "ablation", **flags)).finish_all()
-    fog = {"attack": "corruptions", "corruption": "fog", "severity": 1, "unseen_ra": None}
+    fog = {"name": "corruptions", "corruption": "fog", "severity": 1}
     return run.evaluated(**fog if kind == "corruptions" else {})
 
 
