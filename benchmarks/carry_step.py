@@ -5,7 +5,7 @@ from statistics import median
 
 import torch
 
-from fedrbn_ray.backends.devices import keep_freed_memory
+from fedrbn_ray.backends.machine import keep_freed_memory
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.datasets.users import make_users

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.operations import calibrating_round
 from benchmarks.speed import JOBS
-from fedrbn_ray.backends.devices import keep_freed_memory
+from fedrbn_ray.backends.machine import keep_freed_memory
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.datasets.loading import list_data, load_images
 from fedrbn_ray.federated.client import Client

@@ -95,7 +95,7 @@ def counting() -> Iterator[Counts]:
 
 def calibrating_round(settings: Settings, dataset: Dataset) -> tuple[Broadcast, list[TrainTask]]:
     spec = TrialSpec.of(settings, dataset.num_classes)
-    spec = replace(spec, handling=model_facts(spec).handling)
+    spec = replace(spec, quirks=model_facts(spec).quirks)
     users = make_users(dataset.domains, settings, dataset.labels)
     state, names = initial_state(spec, users)
     state = replace(state, round=settings.warmup_rounds + 1, trained=frozenset(range(len(users))))

@@ -28,7 +28,7 @@ from fedrbn_ray.datasets.users import make_users
 from fedrbn_ray.experiments.planning import Planner
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Trainer
-from fedrbn_ray.models.footprint import Footprint
+from fedrbn_ray.models.quirks import Footprint
 
 FLAGS = {"preset": "cifar10-sfat", "model": f"{__file__}:net", "image_size": 8, "rounds": 4}
 FLAGS |= {"local_epochs": 2, "batch_size": 6, "lr": 0.02, "attack_start": "none"}
@@ -69,7 +69,7 @@ def errors(backend, folder):
             place.clients(place.size_attacks(Needs.of_attacks(Footprint(), 2)), [FLAGS["model"]])
         )
         for case, trial in zip(("fat", "sfat"), trials, strict=True):
-            spec = replace(TrialSpec.of(trial.settings, 10, handling=trial.handling), shuffle=False)
+            spec = replace(TrialSpec.of(trial.settings, 10, quirks=trial.quirks), shuffle=False)
             users = make_users(listing.domains, trial.settings, partition=trial.partition)
             state = run_rounds(Trainer(spec, users, clients, start=trial.start), 4)
             ours = {f"global/{name}": array for name, array in state.shared.items()}

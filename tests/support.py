@@ -22,7 +22,7 @@ from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.methods.registry import make_method, show_mixing_settings
 from fedrbn_ray.methods.views import Step, UserInfo
 from fedrbn_ray.models.arrays import to_arrays, to_tensors
-from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.quirks import ModelQuirks
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -108,7 +108,7 @@ def toy_federation(data=None, architecture=toy_net, clients=Client, fast=True, *
     dataset, users = data or toy_data()
     settings = make_settings(**{"batch_size": 4, "warmup_rounds": 1, "attack_steps": 2} | values)
     return Trainer(
-        TrialSpec(settings, architecture, 3, Handling(plain=not fast)), users, clients(dataset)
+        TrialSpec(settings, architecture, 3, ModelQuirks(plain=not fast)), users, clients(dataset)
     )
 
 

@@ -1,4 +1,4 @@
-"""Projected gradient descent (Madry et al. 2018)."""
+"""Projected gradient descent (Madry et al. 2018), on the cross-entropy or on a margin."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedrbn_ray.attacks.norms import BALLS
-from fedrbn_ray.attacks.objectives import Function, input_gradient
+from fedrbn_ray.attacks.objectives import Function, input_gradient, margins
 from fedrbn_ray.config.attack import REACH
 
 
@@ -28,3 +28,19 @@ class PGD:
         for _ in range(self.steps):
             attacked = ball.step(attacked, input_gradient(f, attacked, y, objective), size)
         return attacked
+
+
+_CONFIDENCE = 50
+
+
+@dataclass(frozen=True)
+class CW(PGD):
+    """Papers on adversarial training call PGD on Carlini and Wagner's margin CW."""
+
+    def __call__(
+        self, f: Function, x: Tensor, y: Tensor, objective: Function | None = None
+    ) -> Tensor:
+        def loss(logits: Tensor) -> Tensor:
+            return -(margins(logits, y) + _CONFIDENCE).clamp(min=0).sum()
+
+        return super().__call__(f, x, y, objective or loss)

@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 
 from fedrbn_ray.backends.base import Backend
-from fedrbn_ray.backends.devices import device_name, use_device
 from fedrbn_ray.backends.failures import explain
+from fedrbn_ray.backends.machine import device_name, use_device
 from fedrbn_ray.backends.sizing import Needs, Sizing, local_node
 from fedrbn_ray.backends.trial import Event, RunContext, TrialRunner, tell
 from fedrbn_ray.backends.warm_up import LastWarmUp, warm_up_key

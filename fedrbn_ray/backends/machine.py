@@ -1,5 +1,7 @@
-"""What a machine has, as a bug report needs it: software, devices, memory and limits."""
+"""A machine's devices: setting a process up for one, and describing them for a bug report."""
 
+import ctypes
+import os
 import platform
 import shutil
 import tempfile
@@ -9,10 +11,34 @@ from pathlib import Path
 import psutil
 import torch
 
-from fedrbn_ray.backends.devices import device_name
 from fedrbn_ray.backends.sizing import local_node
 from fedrbn_ray.utils.limits import usable_cpus, usable_memory
 from fedrbn_ray.utils.source import source_digest
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def use_device(cuda: bool) -> torch.device:
+    if not (cuda and torch.cuda.is_available()):
+        return torch.device("cpu")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    return torch.device("cuda")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name()
+    # The instruction set picks the kernels, and so the last bits of a result.
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand back every step's large tensors, and then fault on each page again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
 
 _PACKAGES = ("fedrbn-ray", "ray", "torch", "torchvision", "numpy")
 

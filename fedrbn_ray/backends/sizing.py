@@ -11,7 +11,7 @@ import torch
 
 from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.federated.tasks import EVAL_BATCH
-from fedrbn_ray.models.footprint import Footprint
+from fedrbn_ray.models.quirks import Footprint
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.limits import usable_cpus, usable_memory

@@ -88,7 +88,7 @@ class TrialRunner:
             regular = reports[-1].round % (settings.eval_every or 1) == 0
             reports[-1] = reports[-1] if regular else replace(reports[-1], val=None, val_metrics={})
         self._unlisted = deque(report for report in reports if report.round > listed)
-        spec = TrialSpec.of(settings, dataset.num_classes, handling=trial.handling)
+        spec = TrialSpec.of(settings, dataset.num_classes, quirks=trial.quirks)
         if checkpoint:
             spec = spec.for_stored((checkpoint.last.shared | checkpoint.last.local[0]).keys())
         users, unseen = divide(dataset.domains, settings, dataset.labels, trial.partition)

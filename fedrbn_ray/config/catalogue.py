@@ -36,14 +36,14 @@ CORRUPTIONS = (
 )
 
 MODELS = {
-    "small": "fedrbn_ray.models.small:small",
-    "digit-net": "fedrbn_ray.models.digit_net:digit_net",
-    "alexnet": "fedrbn_ray.models.alexnet:alexnet",
-    "nin": "fedrbn_ray.models.nin:nin",
-    "calfat-cnn": "fedrbn_ray.models.calfat_cnn:calfat_cnn",
-    "cifar-resnet18": "fedrbn_ray.models.resnets:cifar_resnet18",
-    "preact-resnet18": "fedrbn_ray.models.resnets:preact_resnet18",
-    "wrn-28-10": "fedrbn_ray.models.resnets:wrn_28_10",
+    "small": "fedrbn_ray.models.architectures:small",
+    "digit-net": "fedrbn_ray.models.architectures:digit_net",
+    "alexnet": "fedrbn_ray.models.architectures:alexnet",
+    "nin": "fedrbn_ray.models.architectures:nin",
+    "calfat-cnn": "fedrbn_ray.models.architectures:calfat_cnn",
+    "cifar-resnet18": "fedrbn_ray.models.architectures:cifar_resnet18",
+    "preact-resnet18": "fedrbn_ray.models.architectures:preact_resnet18",
+    "wrn-28-10": "fedrbn_ray.models.architectures:wrn_28_10",
 }
 TIMM = "timm/"
 

@@ -7,7 +7,7 @@ from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.fedrbn import propagate_uniformly
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.dual_bn import Statistics
-from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.quirks import ModelQuirks
 from fedrbn_ray.runs.layout import MODEL
 from fedrbn_ray.runs.migrations import is_comparable
 from fedrbn_ray.runs.reader import StoredRun
@@ -75,8 +75,8 @@ def load_model(
     # All that is left of the method is whether BN is dual, so its own code is not needed.
     changes = {"method": "fatavg-dbn" if test_bn else "fatavg", "model": reference}
     changes["threat_model"] = threat_model or settings.threat_model
-    handling = Handling.stored(entry)
-    spec = TrialSpec.of(settings.model_copy(update=changes), len(run.classes), handling=handling)
+    quirks = ModelQuirks.stored(entry)
+    spec = TrialSpec.of(settings.model_copy(update=changes), len(run.classes), quirks=quirks)
 
     content, path = run.read(trial, MODEL), f"{run.store}/{run.path(trial, MODEL)}"
     state = read_weights(content, path, settings, entry["users"], entry["unseen_users"])

@@ -10,7 +10,7 @@ from fedrbn_ray.backends.machine import describe_machine
 from fedrbn_ray.backends.self_test import MODEL, USERS, examine_node, made_up_data, timed_job
 from fedrbn_ray.backends.sizing import Needs, Node, Sizing, room_for
 from fedrbn_ray.config.launch import Launch
-from fedrbn_ray.models.footprint import Footprint
+from fedrbn_ray.models.quirks import Footprint
 from fedrbn_ray.utils.janitor import scratch_folder
 from fedrbn_ray.utils.process_state import as_in_a_new_process
 from fedrbn_ray.utils.terminal import make_console

@@ -95,7 +95,7 @@ class DrySteps:
         self._batch, self._epochs = spec.settings.batch_size, spec.settings.local_epochs
         settings = spec.settings.model_copy(update={"batch_size": _IMAGES})
         self._users, num_classes = users, spec.num_classes
-        self._spec = _WatchedSpec(settings, spec.architecture, num_classes, spec.handling)
+        self._spec = _WatchedSpec(settings, spec.architecture, num_classes, spec.quirks)
         images = np.random.default_rng(0).random((_IMAGES, 3, *[settings.image_size] * 2))
         self._dataset = Dataset(images, np.arange(_IMAGES) % num_classes, (), num_classes)
         # FATAvg's stand in for those that cannot be tried. A role that nobody has costs nothing.

@@ -11,7 +11,7 @@ from fedrbn_ray.federated.cost import round_cost
 from fedrbn_ray.federated.reports import RoundCost
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.methods.base import Passes
-from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.quirks import ModelQuirks
 
 
 class Costs:
@@ -37,8 +37,8 @@ class Costs:
             return [spec.method._passes(at, calibrate=True in roles) for at in (False, True)]
         if settings.method in METHODS:  # Its passes are the same on any network.
             settings = settings.model_copy(update={"model": "small", "image_size": 8})
-            handling = Handling(spec.handling.normalization)
-            spec = TrialSpec.of(settings, spec.num_classes, handling=handling)
+            quirks = ModelQuirks(spec.quirks.normalization)
+            spec = TrialSpec.of(settings, spec.num_classes, quirks=quirks)
         key = frozenset(roles), repr(settings.model_copy(update={"seed": 0}))
         if key not in self._passes:
             tried = DrySteps(spec, users)

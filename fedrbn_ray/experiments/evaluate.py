@@ -27,9 +27,7 @@ from fedrbn_ray.evaluation.tasks import tasks_left
 from fedrbn_ray.evaluation.transfer import Source, sources
 from fedrbn_ray.federated.messages import Broadcast, Executor
 from fedrbn_ray.federated.model_checks import footprint
-from fedrbn_ray.models.footprint import Footprint
-from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.normalization import NORMALIZATIONS
+from fedrbn_ray.models.quirks import NORMALIZATIONS, Footprint, ModelQuirks
 from fedrbn_ray.reporting.attacks import epsilon_figure, print_attacks
 from fedrbn_ray.reporting.labels import images_text
 from fedrbn_ray.runs.attack_tables import Evaluations
@@ -99,7 +97,9 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
 def _jobs(run: StoredRun, trial: str, asked: Evaluation, source: Source) -> list[Job]:
     settings, entry = run.settings(trial), run.trials[trial]
     threat_model = asked.threat_model or settings.threat_model
-    if (Handling.stored(entry).normalization or NORMALIZATIONS[settings.normalize]).name == "none":
+    if (
+        ModelQuirks.stored(entry).normalization or NORMALIZATIONS[settings.normalize]
+    ).name == "none":
         threat_model = "pixel"  # The two are the same on unscaled images.
     follows = set(asked.attack) <= {"fgsm", "pgd", "cw"} and asked.norm != "l2"
     if threat_model == "released" and not follows:

@@ -135,7 +135,7 @@ class Planner:
                 cost=self.costs(model.spec, users, model.facts.forward_macs),
                 footprint=model.facts.footprint,
                 extendable=settings.lr_schedule != "cosine" and "rounds" not in method.reads,
-                handling=model.spec.handling,
+                quirks=model.spec.quirks,
                 start=model.start,
                 notes=(*notes, *_notes(settings)),
                 partition=partition,

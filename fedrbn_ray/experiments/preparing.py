@@ -10,7 +10,7 @@ from fedrbn_ray.experiments.init_from import initial_weights
 from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.model_checks import ModelFacts, model_facts
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.quirks import ModelQuirks
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.text import listed
@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
         if not start:
             if model.startswith(TIMM) and "." in model and not is_reference(model):
                 yield f"{model} starts from random weights; pass --init-from pretrained for its own"
-        elif not self.spec.handling.normalization:
+        elif not self.spec.quirks.normalization:
             yield f"the initial weights are taken to expect --normalize {settings.normalize}"
         elif start.normalization not in (None, self.spec.normalization):
             yield "the model declares another normalisation than its initial weights had"
@@ -62,8 +62,8 @@ class Models:
         if settings.init_from != "none" and key not in self._starts:
             self._starts[key] = initial_weights(settings, self._classes)
         start = self._starts.get(key)
-        given = Handling(start.normalization if start else None)
+        given = ModelQuirks(start.normalization if start else None)
         if (tried := (settings.model, settings.normalize, given)) not in self._facts:
-            self._facts[tried] = model_facts(TrialSpec.of(settings, classes, handling=given))
+            self._facts[tried] = model_facts(TrialSpec.of(settings, classes, quirks=given))
         facts = self._facts[tried]
-        return Prepared(TrialSpec.of(settings, classes, handling=facts.handling), facts, start)
+        return Prepared(TrialSpec.of(settings, classes, quirks=facts.quirks), facts, start)

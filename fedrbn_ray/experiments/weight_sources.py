@@ -17,8 +17,7 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.federated.initial_weights import CLEAN, plain_name
 from fedrbn_ray.models import zoo
 from fedrbn_ray.models.arrays import Arrays
-from fedrbn_ray.models.handling import Handling
-from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
+from fedrbn_ray.models.quirks import NORMALIZATIONS, ModelQuirks, Normalization
 from fedrbn_ray.runs.layout import MANIFEST, MODEL, TRIALS
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.weights import read_weights
@@ -131,6 +130,6 @@ def _read_run(where: str, file: str) -> Source:
     trained = [by_user[k] for k in sorted(state.trained)]
     mean = {n: np.asarray(np.mean([own[n] for own in trained], 0, float)) for n in by_user[0]}
     domains = {row["user"]: row["domain"] for row in run.tested[trial].users}
-    normalization = Handling.stored(entry).normalization or NORMALIZATIONS[settings.normalize]
+    normalization = ModelQuirks.stored(entry).normalization or NORMALIZATIONS[settings.normalize]
     about = settings.model, run.classes, [domains[k] for k in state.local]
     return Source(renamed(state.shared) | mean, normalization, *about, by_user)

@@ -77,7 +77,7 @@ class Accumulator:
             raise DivergedError(f"user {task.user.id}'s loss or BN state is not finite")
         self._total.add(tensors, task.weight)
         for name in (name for name, changed in moved.items() if changed):
-            self._add_drift(name, tensors[name], task.weight, f.handling.merges)
+            self._add_drift(name, tensors[name], task.weight, f.quirks.merges)
         return UserUpdate(local, keeps, extras, model, losses, trained.work, seconds)
 
     def update(self) -> Update:
@@ -141,7 +141,7 @@ class Client:
 
     def _network(self, spec: TrialSpec) -> Network:
         # A method that took the module may have frozen or hooked it, which `load` would not undo.
-        cached = None if spec.handling.rebuild else self._cached
+        cached = None if spec.quirks.rebuild else self._cached
         if cached is None or cached[0].id != spec.id or cached[1].exposed:
             self._cached = cached = (spec, spec.network(self.device))
             if can_replay(spec.settings, self.device):

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fedrbn_ray.datasets.users import User
-from fedrbn_ray.models.normalization import Normalization
+from fedrbn_ray.models.quirks import Normalization
 
 Arrays = dict[str, NDArray[Any]]  # As in models/arrays.py, whose torch a report must not import.
 CLEAN = (".clean_mean", ".clean_var")

@@ -19,8 +19,6 @@ from fedrbn_ray.federated.model_findings import (
 )
 from fedrbn_ray.federated.plain_loop import compare_with_plain_loop
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.models.footprint import Footprint
-from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.interface import (
     DECLARATION,
     candidates,
@@ -28,6 +26,7 @@ from fedrbn_ray.models.interface import (
 )
 from fedrbn_ray.models.kernels.inner_layers import traced_layers
 from fedrbn_ray.models.network import Mode, Network
+from fedrbn_ray.models.quirks import Footprint, ModelQuirks
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.text import listed
 from fedrbn_ray.utils.tracebacks import user_code
@@ -36,7 +35,7 @@ from fedrbn_ray.utils.tracebacks import user_code
 class ModelFacts(NamedTuple):
     forward_macs: int
     footprint: Footprint
-    handling: Handling
+    quirks: ModelQuirks
     notes: Sequence[str] = ()
     bn: Findings = Findings()  # For a method with local or dual BN.
     dual_bn: Findings = Findings()
@@ -51,7 +50,7 @@ def forward_macs(f: Network, image_size: int) -> int:
     image.requires_grad_()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         f.plain("clean")(image.clone())  # A fast path may multiply less, or unseen by the counter.
-    return int(counter.get_total_flops()) // (4 if f.handling.pairs else 2)
+    return int(counter.get_total_flops()) // (4 if f.quirks.pairs else 2)
 
 
 def _layer_macs(f: Network, image_size: int) -> int:
@@ -91,17 +90,17 @@ def model_facts(spec: TrialSpec) -> ModelFacts:
     with user_code(f"cannot build the model {model}"):
         f = Network(module := spec.module(), False, num_classes=spec.num_classes)
     if model in MODELS:  # The tests hold these to a plain loop.
-        handling = spec.handling._replace(inner_layers=traced_layers(spec.module()))
+        quirks = spec.quirks._replace(inner_layers=traced_layers(spec.module()))
         with _running(spec):
             size = footprint(spec, f)
-            return ModelFacts(_layer_macs(f, side), size, handling)
+            return ModelFacts(_layer_macs(f, side), size, quirks)
 
     if f.dtype not in (torch.float32, torch.float64):
         advice = "build it in float32, and pass --precision bf16"
         raise InputError(f"the model {model} has weights of {f.dtype}; {advice}")
-    normalization = declared_normalization(module) or spec.handling.normalization
-    spec = replace(spec, handling=_interface(spec, f)._replace(normalization=normalization))
-    if spec.handling.grey and max(map(len, spec.normalization)) > 1:
+    normalization = declared_normalization(module) or spec.quirks.normalization
+    spec = replace(spec, quirks=_interface(spec, f)._replace(normalization=normalization))
+    if spec.quirks.grey and max(map(len, spec.normalization)) > 1:
         advice = f"give its {DECLARATION} one mean and one deviation, or pass --normalize half"
         raise InputError(f"the model {model} takes one channel, but is normalised for 3; {advice}")
     verdict = compare_with_plain_loop(spec, module)
@@ -118,7 +117,7 @@ def model_facts(spec: TrialSpec) -> ModelFacts:
         _check_same_head(spec, f)
     general = [*interface_notes(spec, module, output), *training_notes(module, verdict)]
     bn = bn_findings(module, verdict), dual_bn_findings(module, verdict)
-    return ModelFacts(macs, size, verdict.handling, general, *bn)
+    return ModelFacts(macs, size, verdict.quirks, general, *bn)
 
 
 def _check_same_head(spec: TrialSpec, f: Network) -> None:
@@ -144,7 +143,7 @@ def _running(spec: TrialSpec) -> AbstractContextManager[None]:
     return user_code(f"the model {model} cannot run on images of 3×{side}×{side} (--image-size)")
 
 
-def _interface(spec: TrialSpec, f: Network) -> Handling:
+def _interface(spec: TrialSpec, f: Network) -> ModelQuirks:
     """Finds out what the model takes by trying, and leaves `f` set up for that."""
     model = spec.settings.model
 
@@ -162,7 +161,7 @@ def _interface(spec: TrialSpec, f: Network) -> Handling:
     try:
         trained = logits(2, training=True)
     except InputError as in_colour:
-        f.use_handling(Handling(grey=True))
+        f.use_quirks(ModelQuirks(grey=True))
         try:
             trained = logits(2, training=True)
         except InputError:
@@ -181,5 +180,5 @@ def _interface(spec: TrialSpec, f: Network) -> Handling:
     try:
         logits(1, training=False)
     except InputError:
-        f.use_handling(f.handling._replace(pairs=True))
-    return f.handling
+        f.use_quirks(f.quirks._replace(pairs=True))
+    return f.quirks

@@ -10,7 +10,7 @@ from fedrbn_ray.federated.plain_loop import Verdict
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.dual_bn import bn_layers, without_moving_average
 from fedrbn_ray.models.interface import DECLARATION, candidates, logits_key
-from fedrbn_ray.models.normalization import Normalization
+from fedrbn_ray.models.quirks import Normalization
 from fedrbn_ray.utils.text import listed
 
 _OTHER_METHODS = "choose a method that needs none, such as fatavg, fatprox or trades"
@@ -23,7 +23,7 @@ class Findings(NamedTuple):
 
 def interface_notes(spec: TrialSpec, module: nn.Module, output: Any) -> Iterator[str]:
     """`output` is the module's, in training, for two images."""
-    if spec.handling.grey:
+    if spec.quirks.grey:
         yield "the model takes one channel, so images are made grey after the attack"
     shape = 2, spec.num_classes
     if not isinstance(output, Tensor) and len(candidates(output, shape)) > 1:
@@ -31,7 +31,7 @@ def interface_notes(spec: TrialSpec, module: nn.Module, output: Any) -> Iterator
         yield f"the model returns several sets of logits, and only [{used!r}] is trained and scored"
     for about in (getattr(layer, "pretrained_cfg", None) or {} for layer in module.modules()):
         published = "mean" in about and Normalization.of(about["mean"], about["std"])
-        if published and not spec.handling.normalization and published != spec.normalization:
+        if published and not spec.quirks.normalization and published != spec.normalization:
             advice = f"if the model does not apply it itself, set its {DECLARATION}"
             yield f"timm's weights expect a mean of {about['mean']}, and get another; {advice}"
 
@@ -57,7 +57,7 @@ def bn_findings(module: nn.Module, verdict: Verdict) -> Findings:
             f"{len(frozen)} of {len(layers)} BN layers are frozen or unused ({listed(frozen, 3)}), "
             "so their statistics are the same for all users"
         )
-    if moving := listed(verdict.handling.moving_buffers, 4):
+    if moving := listed(verdict.quirks.moving_buffers, 4):
         notes.append(f"buffers outside BatchNorm move in training, and stay shared: {moving}")
     return Findings(notes=notes)
 

@@ -19,11 +19,11 @@ from fedrbn_ray.federated.initial_weights import CLEAN, plain_name
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.models.dual_bn import bn_layers
-from fedrbn_ray.models.handling import Handling, Pairs
 from fedrbn_ray.models.interface import Preprocess, dtype_of, logits_of
 from fedrbn_ray.models.kernels.inner_layers import traced_layers
 from fedrbn_ray.models.kernels.layers import Layer, in_order
 from fedrbn_ray.models.network import Network
+from fedrbn_ray.models.quirks import ModelQuirks, Pairs
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.process_state import seed_globals
 from fedrbn_ray.utils.text import listed
@@ -34,7 +34,7 @@ _OF_ANY_MODULE = vars(nn.Module()).keys()
 
 
 class Verdict(NamedTuple):
-    handling: Handling
+    quirks: ModelQuirks
     counters: list[str]  # Attributes that change at every step.
     frozen_bn: list[str]  # Layers whose statistics training leaves alone.
     flat: bool  # The gradient at the images is 0.
@@ -76,7 +76,7 @@ class _Comparison:
         seed_globals(0, "made-up images")
         self._images = torch.rand(2, 4 if side < 100 else 2, 3, side, side, dtype=dtype)
         self._y = torch.arange(self._images.shape[1]) % spec.num_classes
-        self._preprocess = Preprocess(spec.normalization, spec.handling.grey).to(dtype)
+        self._preprocess = Preprocess(spec.normalization, spec.quirks.grey).to(dtype)
         self._run_plainly()
 
     def _module(self, state: Tensors | None = None) -> nn.Module:
@@ -143,9 +143,9 @@ class _Comparison:
     def difference(self, plain: bool = False, inner_layers: Pairs = ()) -> str | None:
         """One network plays both users, and BN_a stands for the plain BN."""
         spec = self._spec
-        self._handling = spec.handling._replace(plain=plain, inner_layers=inner_layers)
-        handling = self._handling._replace(normalization=spec.normalization)
-        self._f = f = Network(self._module(), True, handling, spec.num_classes)
+        self._quirks = spec.quirks._replace(plain=plain, inner_layers=inner_layers)
+        quirks = self._quirks._replace(normalization=spec.normalization)
+        self._f = f = Network(self._module(), True, quirks, spec.num_classes)
         self._sent = {name: self._start[plain_name(name)] for name in f.tensors()}
         ours, rates = _Record(), iter(self._rates)
 
@@ -168,7 +168,7 @@ class _Comparison:
         return ours.first_difference(self._plain, self._dtype)
 
     def verdict(self) -> Verdict:
-        """With the handling that was tried last."""
+        """Returns the verdict for the quirks that were tried last."""
         f, sent = self._f, self._sent
         moved = {name for name, tensor in self.trained.items() if not tensor.equal(sent[name])}
         tracking = (layer for layer in f.bn_layers if f"{layer}.adv_var" in sent)
@@ -177,7 +177,7 @@ class _Comparison:
         gradient = self._plain.seen["the attack's gradient in the second step"][0]
         moving = tuple(sorted(name for name in buffers if sent[name].is_floating_point()))
         return Verdict(
-            self._handling._replace(
+            self._quirks._replace(
                 moving_buffers=moving, merges=self._merges, rebuild=bool(self.counters)
             ),
             self.counters,

@@ -15,9 +15,8 @@ from fedrbn_ray.datasets.users import User
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.registry import make_method
 from fedrbn_ray.models.dual_bn import give_moving_averages
-from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.network import Network
-from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
+from fedrbn_ray.models.quirks import NORMALIZATIONS, ModelQuirks, Normalization
 from fedrbn_ray.models.registry import architecture
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.process_state import seed_globals
@@ -29,7 +28,7 @@ class TrialSpec:
     settings: Settings
     architecture: Callable[[], nn.Module]
     num_classes: int = 0  # Tells the logits from the other parts of an output.
-    handling: Handling = field(default_factory=Handling)
+    quirks: ModelQuirks = field(default_factory=ModelQuirks)
     moving_averages: bool = False  # Give one to a BN layer that has none, even without dual BN.
     shuffle: bool = True
     # Survives pickling, so that a client can tell whether the network that it holds still fits.
@@ -66,12 +65,12 @@ class TrialSpec:
         if dual_bn or self.moving_averages:
             give_moving_averages(module)
         inside = None if self.normalizes_first else self.normalization
-        handling = self.handling._replace(normalization=inside)
-        return kind(module, dual_bn, handling, self.num_classes, device)
+        quirks = self.quirks._replace(normalization=inside)
+        return kind(module, dual_bn, quirks, self.num_classes, device)
 
     @property
     def normalization(self) -> Normalization:
-        return self.handling.normalization or NORMALIZATIONS[self.settings.normalize]
+        return self.quirks.normalization or NORMALIZATIONS[self.settings.normalize]
 
     def inputs(self, images: Tensor, f: Network) -> Tensor:
         """What the network and the attack see: pixels in [0, 1], unless the threat model is

@@ -42,7 +42,7 @@ def initial_state(
     if start:
         shared, local = start.shared(shared), start.local(local, users)
     # Masks and tables must stay exact, which a sum in fixed point would not leave them.
-    moves = {*trains, *spec.handling.moving_buffers, *(f.bn_tensors() - f.all_parameters.keys())}
+    moves = {*trains, *spec.quirks.moving_buffers, *(f.bn_tensors() - f.all_parameters.keys())}
     frozen = [name for name in shared if name not in moves]
     names = Names(f.bn_layers, [name for name in trains if name not in own], frozen)
     return State(0, shared, local), names

@@ -47,13 +47,13 @@ def plain_module(spec: TrialSpec, arrays: Arrays, bn: Statistics) -> nn.Module:
         if f"{name}.{bn}_mean" in state:
             layer.running_mean = state[f"{name}.{bn}_mean"]
             layer.running_var = state[f"{name}.{bn}_var"]
-    if spec.handling.plain:
+    if spec.quirks.plain:
         module.load_state_dict(module.state_dict())
     module.eval()  # The wrapper's `eval` would only call its `train`.
     dtype, side = dtype_of(module), spec.settings.image_size
-    preprocess = Preprocess(spec.normalization, spec.handling.grey).to(dtype)
+    preprocess = Preprocess(spec.normalization, spec.quirks.grey).to(dtype)
     layers = OrderedDict[str, nn.Module](normalize=preprocess, network=module)
-    if spec.normalization.name == "none" and not spec.handling.grey:
+    if spec.normalization.name == "none" and not spec.quirks.grey:
         del layers["normalize"]
     with torch.no_grad():
         output = copy_module(module)(preprocess(torch.zeros(2, 3, side, side, dtype=dtype)))
@@ -61,4 +61,4 @@ def plain_module(spec: TrialSpec, arrays: Arrays, bn: Statistics) -> nn.Module:
         key = logits_key(output, (2, spec.num_classes))
         layers["logits"] = _Part(key, isinstance(key, str) and not isinstance(output, Mapping))
     network = nn.Sequential(layers).to(memory_format=torch.contiguous_format)
-    return (_InPairs(network) if spec.handling.pairs else network).eval()
+    return (_InPairs(network) if spec.quirks.pairs else network).eval()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
+from fedrbn_ray.models.quirks import NORMALIZATIONS, Normalization
 from fedrbn_ray.utils.errors import InputError
 
 DECLARATION = "fedrbn_normalize"

@@ -14,13 +14,12 @@ from torch.jit._fuser import optimized_execution
 from fedrbn_ray.models.arrays import Arrays
 from fedrbn_ray.models.copying import copy_module
 from fedrbn_ray.models.dual_bn import DualBN, Statistics, bn_layers
-from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.interface import Preprocess, dtype_of, logits_of
 from fedrbn_ray.models.kernels.cuda_graphs import Graphs
 from fedrbn_ray.models.kernels.gradient import Gradient
 from fedrbn_ray.models.kernels.inner_layers import InnerLayers
 from fedrbn_ray.models.kernels.layers import Layer, fixed_layers, in_order, training_layers
-from fedrbn_ray.models.normalization import NORMALIZATIONS
+from fedrbn_ray.models.quirks import NORMALIZATIONS, ModelQuirks
 from fedrbn_ray.models.transfers import copy_all, to_device
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.torch_switches import use_tf32
@@ -28,7 +27,7 @@ from fedrbn_ray.utils.torch_switches import use_tf32
 # train: batch statistics, and the running ones move. frozen: running statistics, with the rest
 # of the network (dropout) in training mode. eval: running statistics, in evaluation mode.
 Mode = Literal["train", "frozen", "eval"]
-_AS_IT_IS = Handling()
+_AS_IT_IS = ModelQuirks()
 
 
 class Network:
@@ -39,7 +38,7 @@ class Network:
         self,
         module: nn.Module,
         dual_bn: bool,
-        handling: Handling = _AS_IT_IS,
+        quirks: ModelQuirks = _AS_IT_IS,
         num_classes: int = 0,
         device: torch.device | str = "cpu",
     ) -> None:
@@ -54,7 +53,7 @@ class Network:
         self._module = module.to(self.device, self.dtype)
         self._selected: tuple[Statistics, Mode] | None = None
         self._num_classes = num_classes
-        self.use_handling(handling)
+        self.use_quirks(quirks)
         self._weights = list(module.parameters())
         self._as_built = [(p.requires_grad, [dict(h) for h in _hooks(p)]) for p in self._weights]
         self._held: list[nn.Parameter] = []
@@ -98,10 +97,10 @@ class Network:
         self._select(bn, "eval")
         layers: Sequence[Layer] = [self._module]
         inner = None
-        if not self.handling.plain:
+        if not self.quirks.plain:
             layers = fixed_layers(self._module, self._cpu_kernels)
-            if self.handling.inner_layers and not (self.exposed or self._lent):
-                inner = InnerLayers(self._module, self.handling.inner_layers, self._cpu_kernels)
+            if self.quirks.inner_layers and not (self.exposed or self._lent):
+                inner = InnerLayers(self._module, self.quirks.inner_layers, self._cpu_kernels)
         return partial(self._run_fixed, layers, inner, bn)
 
     def snapshot(self, bn: Statistics = "clean") -> Layer:
@@ -130,9 +129,9 @@ class Network:
             for layer, momentum in zip(layers, momenta, strict=True):
                 layer.momentum = momentum
 
-    def use_handling(self, handling: Handling) -> None:
-        self.handling, normalization = handling, handling.normalization or NORMALIZATIONS["none"]
-        self.preprocess = Preprocess(normalization, handling.grey).to(self.device, self.dtype)
+    def use_quirks(self, quirks: ModelQuirks) -> None:
+        self.quirks, normalization = quirks, quirks.normalization or NORMALIZATIONS["none"]
+        self.preprocess = Preprocess(normalization, quirks.grey).to(self.device, self.dtype)
 
     def use_precision(self, precision: str) -> None:
         self._bf16 = precision == "bf16"
@@ -188,7 +187,7 @@ class Network:
     @property
     def _cpu_kernels(self) -> bool:
         """cuDNN has its own DFT, and bf16 has too few bits for ours."""
-        return self.device.type == "cpu" and not (self.handling.plain or self._bf16 or self.exposed)
+        return self.device.type == "cpu" and not (self.quirks.plain or self._bf16 or self.exposed)
 
     def _select(self, bn: Statistics, mode: Mode) -> None:
         """A layer that the module's `train` leaves in evaluation mode stays frozen."""
@@ -275,7 +274,7 @@ class Network:
         self._installed = None
 
     def _apply(self, layers: Sequence[Layer], x: Tensor) -> Tensor:
-        if self.handling.pairs and len(x) == 1:
+        if self.quirks.pairs and len(x) == 1:
             return self._apply(layers, torch.cat([x, x]))[:1]
         shape, x = (len(x), self._num_classes), self.preprocess.forward(x)
         with self._numerics():
@@ -323,7 +322,7 @@ class Network:
                 now.update(before)
         tensors = self.tensors()
         copy_all(list(tensors.values()), [state[name] for name in tensors])
-        if self.handling.plain:  # For the hooks by which a module learns of new weights.
+        if self.quirks.plain:  # For the hooks by which a module learns of new weights.
             self._module.load_state_dict(self._module.state_dict())
 
     def place(self, arrays: Arrays) -> dict[str, Tensor]:

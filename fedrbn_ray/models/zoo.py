@@ -11,7 +11,7 @@ from torch import nn
 from fedrbn_ray.config.catalogue import MODELS, TIMM
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.models.interface import DECLARATION
-from fedrbn_ray.models.normalization import NORMALIZATIONS, Normalization
+from fedrbn_ray.models.quirks import NORMALIZATIONS, Normalization
 from fedrbn_ray.utils.errors import InputError, require, unknown
 
 PRETRAINED = "pretrained"

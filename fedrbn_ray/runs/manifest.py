@@ -61,7 +61,7 @@ def trial_entry(trial: Trial, command: str, code: Mapping[str, str]) -> dict[str
         "at_users": trial.at_users,
         "unseen_users": trial.unseen_users,
         "extendable": trial.extendable,
-        "handling": trial.handling._asdict(),
+        "handling": trial.quirks._asdict(),
         "init_digest": trial.start and trial.start.digest,
         "partition_digest": trial.partition and trial.partition.digest,
         "points": [point._asdict() for point in trial.points],

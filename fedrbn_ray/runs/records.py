@@ -7,8 +7,7 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.partition import Partition
 from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.reports import FinalReport, RoundCost, RoundReport
-from fedrbn_ray.models.footprint import Footprint
-from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.quirks import Footprint, ModelQuirks
 
 
 class Point(NamedTuple):
@@ -35,7 +34,7 @@ class Trial:
     cost: RoundCost
     footprint: Footprint
     extendable: bool  # Its first rounds do not depend on how many there are.
-    handling: Handling = field(default_factory=Handling)
+    quirks: ModelQuirks = field(default_factory=ModelQuirks)
     start: InitialWeights | None = None
     notes: tuple[str, ...] = ()  # For its results.
     partition: Partition | None = None

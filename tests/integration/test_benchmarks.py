@@ -20,8 +20,8 @@ from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models import registry
-from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.kernels.inner_layers import traced_layers
+from fedrbn_ray.models.quirks import ModelQuirks
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_serial_loop_trains_the_products_model(values, monkeypatch):
         without_start(settings),
         architecture,
         10,
-        Handling(inner_layers=traced_layers(architecture())),
+        ModelQuirks(inner_layers=traced_layers(architecture())),
         shuffle=False,
     )
     ours = run_rounds(Trainer(spec, users, client), 2)

@@ -7,9 +7,9 @@ from dataclasses import replace
 import ray
 import torch
 
-from fedrbn_ray.backends.devices import device_name, keep_freed_memory, use_device
+from fedrbn_ray.backends.machine import device_name, keep_freed_memory, use_device
 from fedrbn_ray.backends.ray.faults import explained
-from fedrbn_ray.backends.ray.pulse import Pulse, start_pulse
+from fedrbn_ray.backends.ray.heartbeat import Heartbeat, start_heartbeat
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.client import Accumulator, Client
 from fedrbn_ray.federated.exact_sum import added
@@ -50,8 +50,8 @@ class ClientActor(Client):
         with explained():
             return list(self.map(replace(sent, frozen=frozen), tasks))
 
-    def start(self) -> tuple[Placement, Pulse]:
-        return self._placement(), start_pulse()
+    def start(self) -> tuple[Placement, Heartbeat]:
+        return self._placement(), start_heartbeat()
 
     def _placement(self) -> Placement:
         context = ray.get_runtime_context()

@@ -34,7 +34,7 @@ from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.messages import Executor
-from fedrbn_ray.models.footprint import Footprint
+from fedrbn_ray.models.quirks import Footprint
 from fedrbn_ray.runs.records import Observer, Trial
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError
@@ -69,7 +69,7 @@ class RayBackend(Backend):
             while not room_for(self._one, live_nodes()):
                 if time.monotonic() > deadline:
                     raise InputError(f"no {node} joined within {minutes} minutes")
-                scaler.look(trials=1)
+                scaler.update(trials=1)
                 time.sleep(0.5)
         self.nodes = live_nodes(ask_gpus=True)
 
@@ -144,7 +144,7 @@ class RayBackend(Backend):
     ) -> Iterator[Executor]:
         own, patience = OwnCode.of(models), self._launch.frozen_after
         with self._scaler(sizing, needs) as scaler:
-            quota = (lambda: scaler.look(1).actors) if scaler else None
+            quota = (lambda: scaler.update(1).actors) if scaler else None
             with closing(ActorPool(sizing, self._dataset, own, self.say, patience, quota)) as pool:
                 try:
                     yield pool

@@ -10,8 +10,8 @@ import torch
 from ray import tune
 
 from fedrbn_ray.backends.ray.faults import explain_remote, is_loss
+from fedrbn_ray.backends.ray.heartbeat import start_heartbeat
 from fedrbn_ray.backends.ray.pool import ActorPool, StoredDataset
-from fedrbn_ray.backends.ray.pulse import start_pulse
 from fedrbn_ray.backends.sizing import Sizing
 from fedrbn_ray.backends.trial import Event, RunContext, TrialRunner
 from fedrbn_ray.backends.warm_up import LastWarmUp
@@ -57,7 +57,7 @@ class Driver(tune.Trainable):
         self._pool = ActorPool(
             context.sizing, context.dataset, own, self._events.append, context.frozen_after, quota
         )
-        self._pulse = start_pulse()
+        self._heartbeat = start_heartbeat()
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -77,7 +77,7 @@ class Driver(tune.Trainable):
             outcome = explain_remote(error)
         events, self._events[:] = [*self._events, outcome], []
         done = not isinstance(outcome, RoundReport)
-        about = {"placements": self._pool.placements(), "pulse": self._pulse}
+        about = {"placements": self._pool.placements(), "heartbeat": self._heartbeat}
         return {"events": events, "done": done, **about}
 
     def cleanup(self) -> None:

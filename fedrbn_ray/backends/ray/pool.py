@@ -16,8 +16,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from fedrbn_ray.backends.failures import TrialError
 from fedrbn_ray.backends.ray.actors import ClientActor
 from fedrbn_ray.backends.ray.faults import explain_remote, is_loss
+from fedrbn_ray.backends.ray.heartbeat import Heartbeat, Watchdog
 from fedrbn_ray.backends.ray.nodes import live_nodes
-from fedrbn_ray.backends.ray.pulse import Pulse, Watch
 from fedrbn_ray.backends.sizing import Sizing, chunks, room_for
 from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.federated.messages import Broadcast, T, Task, TrainTask, Update, UserUpdate
@@ -37,10 +37,10 @@ _SECONDS_IN_SILENCE = 60
 class _Member:
     bundle: int
     actor: Any
-    starting: "ray.ObjectRef[tuple[Placement, Pulse]] | None"
+    starting: "ray.ObjectRef[tuple[Placement, Heartbeat]] | None"
     losses: int  # Of its predecessors, since one of them last submitted work.
     placement: Placement | None = None
-    pulse: Pulse | None = None
+    heartbeat: Heartbeat | None = None
     work: str = ""
     sums: Any = None  # Those that it submitted last, in its node's object store.
 
@@ -79,7 +79,9 @@ class ActorPool:
     ) -> None:
         self._quota, self._quota_due = quota, 0.0
         # Printed, since a notice would reach the user only once the wait is over.
-        self._watch = Watch("client actor", frozen_after, partial(print, flush=True), idles=False)
+        self._watch = Watchdog(
+            "client actor", frozen_after, partial(print, flush=True), idles=False
+        )
         self._sizing, self._dataset, self._code, self._notify = sizing, dataset, code, notify
         self._device: tuple[str, int] | None = None
         self._frozen: tuple[Arrays, ray.ObjectRef[Arrays]] = {}, ray.put({})
@@ -198,7 +200,7 @@ class ActorPool:
     ) -> tuple[_Member, Any] | None:
         """Handles the next start, death or end of a call, and returns an answer if it was one."""
         waiting = calls | {each.starting: each for each in self._members if each.starting}
-        self._watch.look({each.pulse: each.work for each in calls.values() if each.pulse})
+        self._watch.check({each.heartbeat: each.work for each in calls.values() if each.heartbeat})
         if seconds or calls:
             done, _ = ray.wait(list(waiting), timeout=seconds or 1)
         else:
@@ -207,8 +209,8 @@ class ActorPool:
             return None
         member = waiting[done[0]]
         calls.pop(done[0], None)
-        if member.pulse:
-            self._watch.heard(member.pulse)
+        if member.heartbeat:
+            self._watch.heard(member.heartbeat)
         try:
             answer = ray.get(done[0])
         except Exception as error:
@@ -249,19 +251,19 @@ class ActorPool:
         actor: Any = actor_class.remote(self._dataset, self._sizing.threads, self._code)
         return _Member(bundle, actor, actor.start.remote(), losses)
 
-    def _admit(self, member: _Member, placement: Placement, pulse: Pulse) -> None:
+    def _admit(self, member: _Member, placement: Placement, heartbeat: Heartbeat) -> None:
         self._device = self._device or (placement.device, placement.threads)
         if self._device != (placement.device, placement.threads):
             raise RuntimeError(
                 "CUDA works for only some of the client actors, so the result would depend on "
                 "where each user ran; fix the CUDA driver there, or pass --gpus-per-actor 0"
             )
-        member.starting, member.placement, member.pulse = None, placement, pulse
+        member.starting, member.placement, member.heartbeat = None, placement, heartbeat
 
     def _replace(self, member: _Member, cause: str) -> None:
         ray.kill(member.actor)  # It may only be out of reach.
         losses, fate = member.losses + 1, "died"
-        if member.pulse in self._watch.killed:
+        if member.heartbeat in self._watch.killed:
             fate, cause = "froze", "it had no heartbeat and used no CPU; see --frozen-after"
         self._members[member.bundle] = self._start(member.bundle, losses % (_RETRIES + 1))
         if losses > _RETRIES:

@@ -46,7 +46,7 @@ class Scaler:
             self._quota = ray.remote(Quota).options(scheduling_strategy=here, **options).remote()
         return self._quota
 
-    def look(self, trials: int) -> Sizing:
+    def update(self, trials: int) -> Sizing:
         """What so many trials may use now. It should be called every second or so."""
         if time.monotonic() < self._due:
             return self._now

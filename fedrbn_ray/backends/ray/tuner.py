@@ -20,8 +20,8 @@ from fedrbn_ray.backends.failures import TrialError
 from fedrbn_ray.backends.ray.driver import Driver, SweepContext
 from fedrbn_ray.backends.ray.early_stopping import EarlyStopping
 from fedrbn_ray.backends.ray.faults import explain_remote
+from fedrbn_ray.backends.ray.heartbeat import Heartbeat, Watchdog
 from fedrbn_ray.backends.ray.nodes import live_nodes
-from fedrbn_ray.backends.ray.pulse import Pulse, Watch
 from fedrbn_ray.backends.ray.scaling import SECONDS_FOR_NODES, Scaler
 from fedrbn_ray.backends.sizing import Sizing, room_for
 from fedrbn_ray.backends.trial import Event, tell
@@ -44,7 +44,7 @@ def run_trials(
 ) -> None:
     """Tune's own retries would wait for ever on a cluster that has shrunk. So each pass gives
     Tune the trials that are left, sized to the nodes that are left."""
-    watch = Watch("driver", context.frozen_after, say, idles=True)
+    watch = Watchdog("driver", context.frozen_after, say, idles=True)
     relay = _Relay(context.trials, observers, asha, watch, scaler)
     while relay.left:
         relay.put_off.clear()
@@ -144,13 +144,13 @@ class _Relay(tune.Callback):
         trials: Mapping[str, Trial],
         observers: list[Observer],
         asha: EarlyStopping | None,
-        watch: Watch,
+        watch: Watchdog,
         scaler: Scaler | None,
     ) -> None:
         self.asha, self._watch, self._scaler = asha, watch, scaler
         self.queue = BasicVariantGenerator()  # Of this pass.
         self.put_off: set[str] = set()  # Until the next.
-        self._pulses: dict[str, Pulse] = {}  # Of the drivers that have reported, by trial.
+        self._heartbeats: dict[str, Heartbeat] = {}  # Of the drivers that have reported, by trial.
         self.left = dict(trials)
         self.running: set[str] = set()
         self.error: Exception | None = None  # An observer's.
@@ -163,14 +163,16 @@ class _Relay(tune.Callback):
         return {}
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        self._watch.look({self._pulses[name]: name for name in self.running & self._pulses.keys()})
+        self._watch.check(
+            {self._heartbeats[name]: name for name in self.running & self._heartbeats.keys()}
+        )
         self.follow_nodes()
 
     def follow_nodes(self) -> None:
         """Tune gets only the trials that fit, since it would ask an autoscaler for all."""
         if self._scaler:
             trials = max(1, len(self.left.keys() - self.put_off))
-            at_once = self._scaler.look(trials).concurrent_trials
+            at_once = self._scaler.update(trials).concurrent_trials
             # Under a limit, Tune would keep an idle driver for a trial that might yet come.
             self.queue.max_concurrent = at_once if at_once < trials else 0
 
@@ -183,8 +185,8 @@ class _Relay(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
     ) -> None:
-        self._pulses[name := _name(trial)] = pulse = result["pulse"]
-        self._watch.heard(pulse)
+        self._heartbeats[name := _name(trial)] = heartbeat = result["heartbeat"]
+        self._watch.heard(heartbeat)
         for event in result["events"]:
             self.tell(name, event, result["placements"])
         if not isinstance(event, RoundReport):
@@ -203,7 +205,7 @@ class _Relay(tune.Callback):
         self.running.discard(name)
         self.put_off.add(name)
         self._deaths[name] += 1
-        fate = "froze" if self._pulses.pop(name, None) in self._watch.killed else "died"
+        fate = "froze" if self._heartbeats.pop(name, None) in self._watch.killed else "died"
         if (deaths := self._deaths[name]) > _RETRIES:
             self.tell(name, TrialError(f"its driver {fate} {deaths} times: {_cause(trial)}"))
         else:

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor, fx, nn
 
-from fedrbn_ray.models.handling import Pairs
 from fedrbn_ray.models.kernels.layers import Layer, fixed_conv, foldable, in_order, plain_conv
+from fedrbn_ray.models.quirks import Pairs
 from fedrbn_ray.utils.errors import InputError
 
 

@@ -17,7 +17,7 @@ from fedrbn_ray.federated.model_checks import forward_macs, model_facts
 from fedrbn_ray.federated.plain_loop import compare_with_plain_loop
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Trainer
-from fedrbn_ray.models.alexnet import _AdaptiveAveragePool
+from fedrbn_ray.models.architectures import _AdaptiveAveragePool
 from fedrbn_ray.utils.errors import InputError
 
 
@@ -51,7 +51,7 @@ def test_the_cifar_networks_have_their_known_size_and_train_as_in_a_plain_loop(
     spec = TrialSpec.of(
         make_settings(model=model, image_size=18 if model == "calfat-cnn" else 8), 10
     )
-    assert not compare_with_plain_loop(spec, spec.module()).handling.plain
+    assert not compare_with_plain_loop(spec, spec.module()).quirks.plain
 
 
 @pytest.mark.parametrize(

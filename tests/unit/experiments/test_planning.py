@@ -13,7 +13,7 @@ from fedrbn_ray.experiments.planning import without_too_large
 from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Trainer
-from fedrbn_ray.models.footprint import Footprint
+from fedrbn_ray.models.quirks import Footprint
 from fedrbn_ray.utils.errors import InputError
 
 

@@ -27,7 +27,7 @@ from fedrbn_ray.federated.messages import Broadcast
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.tasks import EvalTask
 from fedrbn_ray.federated.training import Trainer
-from fedrbn_ray.models.digit_net import digit_net
+from fedrbn_ray.models.architectures import digit_net
 from fedrbn_ray.utils.errors import DivergedError
 
 METHODS = ["fedrbn", "fatbn", "fatavg", "fatavg-dbn"]

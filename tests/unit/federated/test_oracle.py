@@ -11,7 +11,7 @@ from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.client import Client
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Trainer
-from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.quirks import ModelQuirks
 
 pytestmark = needs_shared("oracle.npz")
 
@@ -66,7 +66,7 @@ def test_matches_the_released_code(oracle, case, paths, request, record_property
         settings,
         architecture,
         shuffle=False,
-        handling=Handling(plain=paths == "plain"),
+        quirks=ModelQuirks(plain=paths == "plain"),
     )
     client = Client(dataset)
     state = run_rounds(Trainer(spec, users, client), 4)

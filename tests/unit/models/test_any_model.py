@@ -22,7 +22,7 @@ from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.models.interface import Preprocess
 from fedrbn_ray.models.network import Network
-from fedrbn_ray.models.normalization import NORMALIZATIONS
+from fedrbn_ray.models.quirks import NORMALIZATIONS
 from fedrbn_ray.utils.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -214,7 +214,7 @@ def test_a_fast_path_that_would_differ_is_not_taken(monkeypatch):
     build = partial(odd_models.assemble, [("plain", "plain", "none", "plain")], 3)
     spec = TrialSpec(make_settings(model="a:b", **SETTINGS), build, 3)
     assert off_the_plain_loop(spec) > 1e-6
-    assert off_the_plain_loop(replace(spec, handling=model_facts(spec).handling)) < 1e-9
+    assert off_the_plain_loop(replace(spec, quirks=model_facts(spec).quirks)) < 1e-9
 
 
 TRAITS = odd_models.CONVOLUTIONS, odd_models.NORMS, odd_models.EXTRAS, odd_models.WRAPPERS
@@ -226,7 +226,7 @@ BLOCKS = st.lists(st.tuples(*(st.sampled_from(list(t)) for t in TRAITS)), min_si
 def test_a_random_module_equals_a_plain_loop_or_is_refused(blocks, method):
     values = make_settings(model="a:b", method=method, **SETTINGS)
     spec = TrialSpec(values, partial(odd_models.assemble, blocks, 3), 3)
-    spec = replace(spec, handling=(facts := model_facts(spec)).handling)
+    spec = replace(spec, quirks=(facts := model_facts(spec)).quirks)
     if method == "fedrbn" and {bn for _, bn, *_ in blocks} <= {"frozen", "group", "absent"}:
         with pytest.raises(InputError, match="works through BatchNorm"):
             Prepared(spec, facts, None).check()

@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedrbn_ray.attacks.objectives import input_gradient
 from fedrbn_ray.federated.model_checks import model_facts
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.models.handling import Handling
 from fedrbn_ray.models.kernels import dft_conv
 from fedrbn_ray.models.kernels.inner_layers import traced_layers
+from fedrbn_ray.models.quirks import ModelQuirks
 from fedrbn_ray.utils.errors import InputError
 
 
@@ -93,14 +93,14 @@ class ScalesItsKernels(Base):
 def checked(model, side=8):
     name = model if isinstance(model, str) else f"{model.__module__}:{model.__name__}"
     spec = TrialSpec.of(make_settings(model=name, image_size=side), 3)
-    return replace(spec, handling=model_facts(spec).handling)
+    return replace(spec, quirks=model_facts(spec).quirks)
 
 
 def networks(spec):
     """With and without fast paths, in float64, and with statistics that are worth folding."""
     build = spec.architecture
     spec = replace(spec, architecture=lambda: build().double())
-    pair = spec.network(), replace(spec, handling=spec.handling._replace(plain=True)).network()
+    pair = spec.network(), replace(spec, quirks=spec.quirks._replace(plain=True)).network()
     for f in pair:
         torch.manual_seed(0)
         for name in sorted(f.bn_tensors()):
@@ -131,7 +131,7 @@ def test_only_a_bn_that_alone_reads_an_untouched_convolution_is_folded(model, la
 @pytest.mark.parametrize("model", [Base, Wide, Skips, Twice, Checkpointed])
 def test_an_attack_sees_the_plain_model(model):
     spec = checked(model)
-    assert spec.handling.inner_layers
+    assert spec.quirks.inner_layers
     assert_close(*(attack_step(f, 32, 8)[:2] for f in networks(spec)))
 
 
@@ -183,7 +183,7 @@ def test_a_models_own_autocast_gets_no_dft():
 
 @pytest.mark.parametrize("model", [ScalesItsKernels, Views])
 def test_a_model_that_meddles_with_its_layers_keeps_them(model):
-    assert checked(model).handling == Handling()
+    assert checked(model).quirks == ModelQuirks()
 
 
 def test_a_branch_that_the_trace_missed_is_an_error_and_no_wrong_score(monkeypatch):
@@ -194,7 +194,7 @@ def test_a_branch_that_the_trace_missed_is_an_error_and_no_wrong_score(monkeypat
 
 
 def test_a_stored_trial_whose_model_was_not_checked_for_them_gets_none():
-    assert not Handling.stored({"handling": {"plain": False}}).inner_layers
+    assert not ModelQuirks.stored({"handling": {"plain": False}}).inner_layers
 
 
 def test_a_steps_kernels_are_freed_without_a_collection(monkeypatch):

@@ -16,15 +16,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.config.catalogue import METHODS
-from fedrbn_ray.models.alexnet import alexnet
-from fedrbn_ray.models.digit_net import digit_net
-from fedrbn_ray.models.handling import Handling
+from fedrbn_ray.models.architectures import alexnet, digit_net, small
 from fedrbn_ray.models.kernels.dft_conv import DftConv
 from fedrbn_ray.models.kernels.image_conv import ImageConv, learning
 from fedrbn_ray.models.kernels.layers import fixed_layers
 from fedrbn_ray.models.kernels.wide_linear import add_product, product
 from fedrbn_ray.models.network import Network
-from fedrbn_ray.models.small import small
+from fedrbn_ray.models.quirks import ModelQuirks
 
 SIDES = st.integers(1, 13)
 
@@ -102,14 +100,14 @@ def test_the_shipped_models(factory, size, batch):
     torch.manual_seed(0)
     module, x, y = factory(10, size), torch.rand(batch, 3, size, size), torch.arange(batch) % 10
     ours, plain = (
-        Network(copy.deepcopy(module), True, Handling(plain=not fast)) for fast in (True, False)
+        Network(copy.deepcopy(module), True, ModelQuirks(plain=not fast)) for fast in (True, False)
     )
     logits = [f.fixed("adv")(x) for f in (ours, plain)]
     assert (logits[0] - logits[1]).norm() < 1e-5 * logits[1].norm()
 
     # In float32, rounding tips a few ReLUs and maxima over, and gradients jump.
     ours, plain = (
-        Network(copy.deepcopy(module).double(), True, handling=Handling(plain=not on))
+        Network(copy.deepcopy(module).double(), True, quirks=ModelQuirks(plain=not on))
         for on in (True, False)
     )
     assert_close(*(image_gradient(f, x.double(), y) for f in (ours, plain)), rtol=0, atol=1e-14)
@@ -124,7 +122,7 @@ def test_the_attack_is_as_strong_in_float32():
     module, x, y = digit_net(10, 28), torch.rand(16, 3, 28, 28), torch.arange(16) % 10
     x[:, :, :8] = 0  # As behind a digit, where the pooled values tie.
     ours, plain = (
-        Network(copy.deepcopy(module), True, Handling(plain=not fast)) for fast in (True, False)
+        Network(copy.deepcopy(module), True, ModelQuirks(plain=not fast)) for fast in (True, False)
     )
     signs = [image_gradient(f, x, y)[:, :, 8:].sign() for f in (ours, plain)]
     assert (signs[0] == signs[1]).float().mean() > 0.99
@@ -151,7 +149,7 @@ def test_the_update_in_slabs(rows):
 def test_the_digit_network_takes_the_fast_paths():
     x, y, counts = torch.rand(32, 3, 28, 28), torch.arange(32) % 10, []
     for fast in (True, False):
-        f = Network(digit_net(10, 28).double(), True, Handling(plain=not fast))
+        f = Network(digit_net(10, 28).double(), True, ModelQuirks(plain=not fast))
         with FlopCounterMode(display=False) as counter:
             cross_entropy(f(x.double(), "clean", "train"), y).backward()
         counts.append(counter.get_total_flops())
@@ -170,7 +168,7 @@ def pair(every_fast_path):
     torch.manual_seed(0)
     module = nn.Sequential(toy_net(), *[nn.Linear(3, 3).double(), nn.Tanh()] * 2)
     return [
-        Network(copy.deepcopy(module), True, Handling(plain=not fast)) for fast in (True, False)
+        Network(copy.deepcopy(module), True, ModelQuirks(plain=not fast)) for fast in (True, False)
     ]
 
 
@@ -209,7 +207,7 @@ def test_frozen_weights_stay_and_shared_ones_count_once_in_the_norm(every_fast_p
     module[2].weight = module[1].weight
     module[0].fc1.weight.requires_grad_(False)
     ours, plain = (
-        Network(copy.deepcopy(module), True, Handling(plain=not fast)) for fast in (True, False)
+        Network(copy.deepcopy(module), True, ModelQuirks(plain=not fast)) for fast in (True, False)
     )
     for f in (ours, plain):
         calibration_step(f, X, Y)

@@ -10,10 +10,9 @@ from support import same, toy_net
 from torch import nn
 from torch.testing import assert_close
 
-from fedrbn_ray.models.digit_net import digit_net
+from fedrbn_ray.models.architectures import digit_net, small
 from fedrbn_ray.models.dual_bn import give_moving_averages
 from fedrbn_ray.models.network import Network
-from fedrbn_ray.models.small import small
 from fedrbn_ray.utils.errors import InputError
 
 
