@@ -151,7 +151,7 @@ def main() -> None:
         told = len(rough.log())
         rough.start()
         seen["processes that outlived an ending"] += left + rough.finish()
-        seen["faults without a line"] += not rough.says("are gone", told)
+        seen["faults without a line"] += not rough.says("is gone", told)
         print("After the end, a trial's weights are deleted")
         weights = [path.relative_to(calm.out) for path in calm.out.glob("trials/*/*.safetensors")]
         same = sum((calm.out / w).read_bytes() == (rough.out / w).read_bytes() for w in weights)

@@ -71,7 +71,7 @@ def open_run(
         _forget_training(store, manifest["trials"][name])
     if resume.most_examples is not None:
         _remove_examples(run, resume.most_examples, resume)
-    if (log := store.read(layout.LOG)) and not isinstance(store, Folder):
+    if not isinstance(store, Folder) and (log := store.read(layout.LOG)):
         files.write(layout.LOG, log)
     results = {name: result for name, result in run.tested.items() if name not in resume.rerun}
     return RunWriter(files, manifest, trials, results, rounds, still_ours)

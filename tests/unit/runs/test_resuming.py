@@ -128,7 +128,10 @@ def test_a_format_1_run_from_before_checkpoints_is_taken_up_whole(tmp_path):
     assert writer(old, trials, {"code": {}} | about, resume=True).finished
     assert_frame_equal(load_results(old), before)
     later = ["attack_steps", "kept_bytes", "worst_ra"]
-    users = users.sort_values("trial", kind="stable", ignore_index=True)  # The space's order.
+    places = {name: place for place, name in enumerate(stored["trials"])}
+    users = users.sort_values(
+        "trial", key=lambda n: n.map(places), kind="stable", ignore_index=True
+    )
     assert_frame_equal(table(old, "users").drop(columns=later), users)
     assert table(old, "users")[later].isna().all(axis=None)
 
