@@ -25,6 +25,7 @@ from fedrbn_ray.datasets.users import users_per_test_set
 from fedrbn_ray.evaluation.stored_model import code_digest, load_model, tested_bn
 from fedrbn_ray.evaluation.tasks import tasks_left
 from fedrbn_ray.evaluation.transfer import Source, sources
+from fedrbn_ray.experiments.reports import ReportKeeper
 from fedrbn_ray.federated.messages import Broadcast, Executor
 from fedrbn_ray.federated.model_checks import footprint
 from fedrbn_ray.models.quirks import NORMALIZATIONS, Footprint, ModelQuirks
@@ -88,6 +89,8 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
         tables.write()
         if figure := epsilon_figure(tables.checks(known.values())):
             run.store.write(EVALUATION_FIGURE, figure)
+        if left:
+            ReportKeeper(where, run.store).rebuild(False, console.print)
     if images := images_text(run.manifest["data"], [*map(run.settings, run.finished(asked.trial))]):
         console.print(f"The run's images are {images}.\n")
     print_attacks(console, tables.of_models(wanted), tables.checks(wanted))

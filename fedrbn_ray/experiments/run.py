@@ -141,7 +141,7 @@ def run_experiment(
             backend.say(f"Report: {shown}/{REPORT}")
     if launch.evaluate and finished:
         _evaluate(out, request)
-        if report.rebuild(bool(space), lambda _: None):
+        if space:
             print_tables(make_console(), replace(gather([out]), remarks=[]), ["attacks"])
     return Ended(out, finished, backend.first_error)
 

@@ -159,8 +159,8 @@ def test_a_resume_needs_the_same_partition_and_evaluate_needs_none(tmp_path):
 def test_each_distinct_model_meets_all_of_its_test_set_once(
     method, test_set, images, models, digits, tmp_path, monkeypatch
 ):
-    asked, evaluate = [], Client.evaluate
-    monkeypatch.setattr(Client, "evaluate", lambda *call: asked.extend(call[2]) or evaluate(*call))
+    asked, run_tasks = [], Client.map
+    monkeypatch.setattr(Client, "map", lambda *call: asked.extend(call[2]) or run_tasks(*call))
     values = {"rounds": 1, "eval_every": 0, "users_per_domain": 2, "attack_steps": 1}
     run = api.train(
         digits, method=method, test_set=test_set, backend="local", out=tmp_path / "r", **values

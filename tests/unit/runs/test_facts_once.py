@@ -138,6 +138,13 @@ def test_a_resume_makes_the_report_again_as_it_was_asked_for(out, resume):
     assert pd.read_csv(out / "report/comparisons.csv").iloc[0, :2].equals(compared.iloc[0])
 
 
+def test_a_new_attack_reaches_the_report(out):
+    report([str(out), "--name", "fedrbn", "Ours"])
+    api.evaluate(out, "cw", **ATTACK)
+    table = (out / "report/evaluations.md").read_text()
+    assert "CW" in table and "Ours" in table
+
+
 def test_no_report_outlives_the_results_that_it_shows(out, resume):
     (out / "report/mine.tex").write_text("precious")
     with pytest.raises(KeyboardInterrupt):
