@@ -16,7 +16,6 @@ from fedrbn_ray.datasets.users import Rows
 from fedrbn_ray.federated.batches import Batches, as_tensors
 from fedrbn_ray.federated.initial_weights import CLEAN
 from fedrbn_ray.federated.messages import Broadcast, Task
-from fedrbn_ray.federated.replay import replayed_attack
 from fedrbn_ray.federated.reports import AttackResult, Outcome
 from fedrbn_ray.federated.scoring import Scorer
 from fedrbn_ray.federated.user_module import plain_module
@@ -46,14 +45,13 @@ class EvalTask(Task[Outcome]):
         spec, attack = sent.spec, scoring_attack(sent.spec.settings.model_dump())
         scorer = _scorer(self, f, sent, batches, self.split)
         start = spec.generator(f.device, self.split, self.user, sent.round)
-        replayed = replayed_attack(f, self.bn, attack, start) if self.split == "val" else None
-        outcome = scorer.outcome(self.rows, attack, [start], spec.normalizes_first, replayed)
+        outcome = scorer.outcome(self.rows, attack, [start], spec.normalizes_first)
         if self.split == "test":
             outcome = scorer.with_worst_case(outcome, attack)
         own = self._metrics(f, sent, batches)
         lacking = (name for name, value in own.items() if math.isnan(value))
         notes = {f"the mean of {name} leaves out users without a value" for name in lacking}
-        outcome = outcome._replace(metrics=own, notes=outcome.notes | notes | _unrepeatable(f))
+        outcome = outcome._replace(metrics=own, notes=outcome.notes | notes)
         return outcome if self.example else outcome._replace(example=None)
 
     def _metrics(self, f: Network, sent: Broadcast, batches: Batches) -> dict[str, float]:
@@ -104,7 +102,7 @@ class AttackTask(Task[AttackResult]):
             own = partial(own_attack, plugins.load(self.own), model, self.attack)
         found = scorer.outcome(self.rows, self.attack, starts, sent.spec.normalizes_first, own)
         flags = found.clean.tolist(), found.attacked.tolist()
-        return AttackResult(self.job, self.user, *flags, {*found.notes, *_unrepeatable(f)})
+        return AttackResult(self.job, self.user, *flags, set(found.notes))
 
 
 def _scorer(
@@ -124,11 +122,6 @@ def _scorer(
     # Our own networks hide no gradient, so their many validations are spared the checks.
     checked = split == "test" or plugins.is_reference(sent.spec.settings.model)
     return Scorer(model, source or model, inputs, task.user, checked)
-
-
-def _unrepeatable(f: Network) -> set[str]:
-    note = f"{f.unrepeatable} has no deterministic kernel, so a second run may differ"
-    return {note} if f.unrepeatable else set()
 
 
 def _module(task: EvalTask | AttackTask, sent: Broadcast, split: str) -> nn.Module:
