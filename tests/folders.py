@@ -67,14 +67,14 @@ class Dictated:
         about["data"] = data | {"domains": {name: {"pool": pool, "test": test} for name in domains}}
         self.folder = writer(path, self.trials, ABOUT | about, resume)
 
-    def finish(self, trial, ra, val=50, device="cpu"):
-        """ST users score 10 below `ra`, unseen ones 20, and each further test-time BN 1 more."""
+    def finish(self, trial, ra, val=50, device="cpu", gap=10):
+        """ST users score `gap` below `ra`, unseen ones 20, and each further test-time BN 1 more."""
         tests = {}
         for more, bn in enumerate(trial.test_bns):
             seen, unseen = divide(self.domains, trial.settings, self.labels)
             users = [
                 UserReport(
-                    u.id, u.domain, "AT" if u.at else "ST", 9, 9, ra + more - 10 * (not u.at), 80
+                    u.id, u.domain, "AT" if u.at else "ST", 9, 9, ra + more - gap * (not u.at), 80
                 )
                 for u in seen
             ]
@@ -85,9 +85,9 @@ class Dictated:
         report = Finished(1, tests, None, [], weights=f"after {trial.settings.rounds}", files={})
         self.folder.on_finish(trial, report, [Placement("", 1, 1, 0, [], device, "", 1)])
 
-    def finish_all(self, ra=lambda settings: 40):
+    def finish_all(self, ra=lambda settings: 40, **more):
         for trial in self.trials:
-            self.finish(trial, ra(trial.settings))
+            self.finish(trial, ra(trial.settings), **more)
         return self.path
 
     def evaluated(self, samples=100, **changes):

@@ -33,11 +33,14 @@ class RunContext:
     folders: dict[str, str]
     fingerprint: str
     reached: dict[str, int]  # The last round that each trial has on record.
+    tested: dict[str, int]  # The rounds of each result that there is already.
 
     @classmethod
     def of(cls, folder: RunWriter) -> "RunContext":
         folders = {name: entry["folder"] for name, entry in folder.entries.items()}
-        return cls(folder.files.store, folders, folder.fingerprint, folder.reached)
+        return cls(
+            folder.files.store, folders, folder.fingerprint, folder.reached, folder.tested_rounds
+        )
 
 
 Event = str | RoundReport | Finished | TrialError  # The first is a notice.
@@ -75,7 +78,13 @@ class TrialRunner:
         self._release = release()
         short = ShortPaths(own)
         self._code = "".join(f", {short(name)} at {plugins.plugin(name).digest}" for name in own)
-        self._checkpoints = Checkpoints(self._store, self._folder, settings, context.fingerprint)
+        self._checkpoints = Checkpoints(
+            self._store,
+            self._folder,
+            settings,
+            context.fingerprint,
+            context.tested.get(trial.name, 0),
+        )
         if checkpoint := self._checkpoints.load(notify):
             notify(f"continued from round {checkpoint.last.round}")
         self._warm_ups, listed = warm_ups, context.reached.get(trial.name, 0)

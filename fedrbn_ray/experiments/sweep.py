@@ -29,7 +29,7 @@ from fedrbn_ray.runs.manifest import data_facts, new_manifest
 from fedrbn_ray.runs.opening import Resume, finished_trials
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import LeftOut, Observer, Trial
-from fedrbn_ray.runs.tables import validation_scores
+from fedrbn_ray.runs.tables import round_rows, validation_scores
 from fedrbn_ray.runs.tensorboard import TensorBoard
 from fedrbn_ray.runs.writer import RunWriter
 from fedrbn_ray.utils.errors import InputError, unknown
@@ -190,7 +190,8 @@ class Sweep:
 
         def validation(points: list[Settings]) -> float:
             """The best of each seed's rounds. A trial that failed before any has 0."""
-            rounds = (folder.rounds.get(t.name, []) for t in self._planner.answering(points))
+            entries = ({t.name: folder.entries[t.name]} for t in self._planner.answering(points))
+            rounds = (round_rows(entry, folder.rounds) for entry in entries)
             return fmean(max(validation_scores(each).values(), default=0) for each in rounds)
 
         tried = 0

@@ -13,7 +13,7 @@ from fedrbn_ray.federated.training import Checkpoint
 from fedrbn_ray.runs.background import WORK_PER_SAVE
 from fedrbn_ray.runs.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
 from fedrbn_ray.runs.layout import CHECKPOINT, CHECKPOINTS
-from fedrbn_ray.runs.migrations import completed
+from fedrbn_ray.runs.migrations import identity
 from fedrbn_ray.runs.store import Store
 from fedrbn_ray.utils.errors import StorageError
 from fedrbn_ray.utils.files import PARTIAL
@@ -27,13 +27,12 @@ def release() -> str:
     return f"{ours} and torch {torch.__version__} on "
 
 
-def _identity(settings: dict[str, Any]) -> dict[str, Any]:
-    """A run may be extended, and its data and partition may move: the manifest has digests."""
-    return without_paths(completed(settings)) | dict.fromkeys(("rounds", "data", "partition"))
-
-
 class Checkpoints:
-    def __init__(self, store: Store, folder: str, settings: Settings, fingerprint: str) -> None:
+    def __init__(
+        self, store: Store, folder: str, settings: Settings, fingerprint: str, tested: int = 0
+    ) -> None:
+        """The checkpoint after `tested` rounds is that of a result, and stays while that does."""
+        self._tested = tested
         self._store, self._folder = store, f"{folder}/{CHECKPOINTS}"
         self._settings = without_paths(settings.model_dump(mode="json"))
         self._fingerprint = fingerprint
@@ -47,14 +46,15 @@ class Checkpoints:
         """The newest whole checkpoint, if there is one."""
         names = filter(None, map(CHECKPOINT.fullmatch, self._store.names(self._folder)))
         for round_, name in sorted(((int(name[1]), name[0]) for name in names), reverse=True):
+            if round_ > self._settings["rounds"]:  # Of an extension that was called off.
+                continue
             try:
                 saved, about = read_checkpoint(self._store.read(f"{self._folder}/{name}") or b"")
             except DamagedError:
                 notify(f"the checkpoint of round {round_} is damaged, and was passed over")
                 continue
-            ours = _identity(self._settings), self._fingerprint
-            too_far = saved.last.round > self._settings["rounds"]
-            if too_far or (_identity(about["settings"]), about["fingerprint"]) != ours:
+            ours = identity(self._settings), self._fingerprint
+            if (identity(about["settings"]), about["fingerprint"]) != ours:
                 raise StorageError(f"{self._store}/{self._folder}/{name} is another trial's")
             self._newest, self.trained_with = (
                 name,
@@ -80,7 +80,11 @@ class Checkpoints:
             write_checkpoint(path, checkpoint, about)
         for other in set(self._store.names(self._folder)) - {name, None if final else self._newest}:
             # A killed writer leaves a partial file, ours or safetensors'.
-            if CHECKPOINT.fullmatch(other) or other.startswith((PARTIAL, ".tmp")):
+            kept = (found := CHECKPOINT.fullmatch(other)) and (
+                int(found[1]) > self._settings["rounds"]
+                or (int(found[1]) == self._tested and not final)
+            )
+            if (found and not kept) or other.startswith((PARTIAL, ".tmp")):
                 self._store.delete(f"{self._folder}/{other}")
         end = time.monotonic()
         self._newest, self._due = name, end + WORK_PER_SAVE * (end - start)

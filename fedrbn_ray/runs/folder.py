@@ -12,7 +12,7 @@ from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.runs.files import Row, whole_lines
 from fedrbn_ray.runs.layout import ATTACKS, MANIFEST, OUTCOMES, RESULT, ROUND_LOG, trial_file
 from fedrbn_ray.runs.manifest import parse_manifest
-from fedrbn_ray.runs.migrations import converted_files
+from fedrbn_ray.runs.migrations import converted_files, identity
 from fedrbn_ray.runs.outcomes import Outcomes, read_outcomes
 from fedrbn_ray.runs.result import Result, file_digest
 from fedrbn_ray.runs.store import Folder, Store
@@ -59,7 +59,7 @@ class RunFolder:
         """Returns a file of a finished trial, and checks that it is the one its result names."""
         if (content := self.find(path := self.path(trial, name))) is None:
             raise InputError(f"{self.store} is not whole: it has no {path}; --resume restores it")
-        if name in (files := self.tested[trial].files) and file_digest(content) != files[name]:
+        if (digest := self.tested[trial].files.get(name)) and file_digest(content) != digest:
             raise self.damaged(path)
         return content
 
@@ -102,7 +102,16 @@ class RunFolder:
             return None
         with suppress(ValueError, KeyError, TypeError):
             result = Result(**json.loads(content))
-            if result.is_whole(trial, self.manifest["trials"][trial]):
+            entry, data = self.manifest["trials"][trial], self.manifest["data"]["fingerprint"]
+            if (identity(result.settings), result.fingerprint) != (
+                identity(entry["settings"]),
+                data,
+            ):
+                folder = f"{self.store}/{entry['folder']}"
+                raise InputError(
+                    f"{folder} holds another run's trial; put this run's back, or delete its files"
+                )
+            if result.is_whole(trial, entry):
                 return result
         if self._repair:
             return None

@@ -1,4 +1,4 @@
-"""What an earlier release stored, as this one would have written it. No other file knows of it."""
+"""What an earlier release stored, as this one would have written it."""
 
 import csv
 import io
@@ -6,6 +6,8 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from math import isclose
+from statistics import fmean
 from typing import Any
 
 from safetensors import SafetensorError
@@ -38,6 +40,12 @@ _OLD_ATTACKS = "evaluations/images"
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a trial's stored settings, with those that came later."""
     return _LATER_SETTINGS | _LATER_OWN.get(settings["method"], {}) | dict(settings)
+
+
+def identity(settings: Mapping[str, Any]) -> str:
+    """Returns a key for a trial's settings. A run may be extended, and its data may move."""
+    free = dict.fromkeys(("rounds", "data", "partition"))
+    return json.dumps(without_paths(completed(settings)) | free, sort_keys=True)
 
 
 def with_later_settings(read: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,6 +109,7 @@ def converted_files(store: Store, manifest: Mapping[str, Any], repair: bool) -> 
         weights, digests = _digests(store, entry) if repair else ("unread", {})
         result = Result(
             settings=without_paths(entry["settings"]),
+            fingerprint=manifest["data"]["fingerprint"],
             code=code_without_paths(entry.get("code", {})),
             packages=entry.get("packages") or manifest["packages"],
             actors=entry.get("actors", []),
@@ -109,10 +118,10 @@ def converted_files(store: Store, manifest: Mapping[str, Any], repair: bool) -> 
             scores=_scores(tables[RESULTS][name], entry),
             users=tables[USERS][name],
         )
-        if result.is_whole(name, entry):
+        if result.is_whole(name, entry) and _adds_up(result, entry):
             files[trial_file(entry, layout.RESULT)] = result.to_bytes()
         elif not repair:
-            cause = f"{RESULTS} or {USERS} has lost rows of {name}, or they are damaged"
+            cause = f"{RESULTS} or {USERS} has lost rows of {name}, or they are edited or damaged"
             raise InputError(f"{store}/{cause}; --resume tests it again")
         for file, attack in attacks[name].items():
             if attack["target"].pop("rounds", None) == entry["settings"]["rounds"]:
@@ -171,8 +180,20 @@ def _scores(rows: Sequence[Row], entry: Mapping[str, Any]) -> list[Row]:
     return list(by_bn.values())
 
 
+def _adds_up(result: Result, entry: Mapping[str, Any]) -> bool:
+    """Returns False for tables that were edited or rounded, which must not become facts."""
+    seen = [row for row in result.users if row["user"] < entry["users"]]
+    with suppress(TypeError):
+        return all(
+            isclose(row[score], fmean(u[score] for u in seen if u["test_bn"] == row["test_bn"]))
+            for row in result.scores
+            for score in ("ra", "sa")
+        )
+    return False
+
+
 def _digests(store: Store, entry: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
-    """Gives weights that are gone or cut short a digest that no file has."""
+    """Leaves the digest of weights that are gone or cut short empty, for a resume to fill."""
     weights, files = "unread", dict.fromkeys([layout.MODEL, layout.LAST], "")
     for name, content in _present(store, entry, layout.MODEL, layout.LAST):
         with suppress(SafetensorError):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fedrbn_ray.runs import layout
 from fedrbn_ray.runs.files import RunFiles
 from fedrbn_ray.runs.folder import RunFolder
+from fedrbn_ray.runs.jobs import stored_jobs
 from fedrbn_ray.runs.layout import CHECKPOINT, CHECKPOINTS, MANIFEST, OUTCOMES, RESULT, ROUND_LOG
 from fedrbn_ray.runs.manifest import new_manifest
 from fedrbn_ray.runs.migrations import upgrade
@@ -39,7 +40,7 @@ def check_usable(store: Store, resume: bool = False) -> None:
         raise InputError(f"cannot use --out: {error}") from None
     held = [name for name in layout.OURS if name in names]
     if held and not (resume and MANIFEST in names):
-        hint = "pass --resume, or " if MANIFEST in names else ""
+        hint = "pass --resume, or " if MANIFEST in names else f"put its {MANIFEST} back, or "
         raise InputError(
             f"--out {store} already holds a run (it has {held[0]}); {hint}choose another folder"
         )
@@ -59,6 +60,7 @@ def open_run(
         return RunWriter(files, asked, trials, {}, {}, still_ours)
 
     run = RunFolder(store, repair=True)
+    stored_jobs(run)  # Refuses a damaged one now, which would empty the attacks' tables.
     done = finished_trials(run, asked["trials"], resume)
     manifest = _resumed_manifest(run, asked, done, resume)
     rounds = {name: rows for name, rows in run.round_rows.items() if name not in resume.rerun}
@@ -84,6 +86,8 @@ def finished_trials(run: RunFolder, asked: dict[str, Any], resume: Resume) -> se
         if name in asked and name not in resume.rerun and result.answers(asked[name]):
             found = {file: run.find(run.path(name, file)) for file in result.files}
             lost = [f for f, c in found.items() if not c or file_digest(c) != result.files[f]]
+            saved = [each for each in _checkpoints(run, name) if each <= result.settings["rounds"]]
+            lost += [ROUND_LOG] if len(run.round_rows[name]) < max(saved, default=0) else []
             if lost:
                 resume.say(f"Note: {lost[0]} of {name} is gone or damaged, so it is made again")
             else:
@@ -97,6 +101,10 @@ def _resumed_manifest(
     stored, entries, code = run.manifest, asked["trials"], asked["code"]
     saved = {name: _checkpoints(run, name) for name in run.trials.keys() - done}
     trained = {name: _rounds_trained(run, name, rounds) for name, rounds in saved.items()}
+    for name in trained.keys() & run.tested.keys() & entries.keys():
+        rounds = run.tested[name].settings["rounds"]
+        if rounds == entries[name]["settings"]["rounds"] and rounds in saved[name]:
+            del trained[name]  # It is only tested again, whatever an extension has trained.
     check_continues(stored, asked, trained, run.store)
     same = same_code(stored, code, resume.same_code)
     for name, old in stored["trials"].items():

@@ -19,7 +19,7 @@ from fedrbn_ray.runs.folder import RunFolder
 from fedrbn_ray.runs.jobs import stored_jobs
 from fedrbn_ray.runs.layout import ALPHA, EVALUATIONS, RESULTS, ROUNDS, TEXT_COLUMNS, USERS
 from fedrbn_ray.runs.store import open_store
-from fedrbn_ray.runs.tables import csv_table, result_rows, user_rows
+from fedrbn_ray.runs.tables import csv_table, result_rows, round_rows, user_rows
 from fedrbn_ray.utils.errors import InputError, unknown
 from fedrbn_ray.utils.files import expanded
 from fedrbn_ray.utils.text import from_cell, listed
@@ -46,7 +46,7 @@ class StoredRun(RunFolder):
 
     @cached_property
     def rounds(self) -> pd.DataFrame:
-        return _frame(ROUNDS, [row for rows in self.round_rows.values() for row in rows])
+        return _frame(ROUNDS, round_rows(self.manifest["trials"], self.round_rows))
 
     @cached_property
     def users(self) -> pd.DataFrame:

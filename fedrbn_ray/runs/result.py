@@ -15,6 +15,7 @@ from fedrbn_ray.utils.paths import ShortPaths
 @dataclass(frozen=True, kw_only=True)
 class Result:
     settings: dict[str, Any]
+    fingerprint: str  # Of the data.
     code: dict[str, str]  # The digest of each part that is the user's own.
     packages: dict[str, str]
     actors: list[dict[str, Any]]

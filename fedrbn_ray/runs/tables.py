@@ -50,6 +50,17 @@ def user_rows(trials: Iterable[str], results: Mapping[str, Result]) -> list[Row]
     return [row for name in trials if name in results for row in results[name].users]
 
 
+def round_rows(trials: Mapping[str, Any], logs: Mapping[str, list[Row]]) -> list[Row]:
+    """Returns the rows of rounds.csv, as an unbroken run of the rounds now asked for has them."""
+    rows = []
+    for name, entry in trials.items():
+        last, every = entry["settings"]["rounds"], entry["settings"]["eval_every"] or 1
+        for row in (row for row in logs.get(name, ()) if row["round"] <= last):
+            validated = row["round"] % every == 0 or row["round"] == last
+            rows.append({k: v for k, v in row.items() if validated or not k.startswith("val_")})
+    return rows
+
+
 def validation_scores(rounds: Iterable[Row]) -> dict[int, float]:
     """Returns the mean of validation RA and SA, by round, for one trial's rows of rounds.csv."""
     validated = (row for row in rounds if row.get("val_ra") is not None)

@@ -45,6 +45,7 @@ class RunWriter(Observer):
         self.planned = {trial.name: trial for trial in trials}
         self.rounds, self._results = dict(rounds), dict(results)
         self.reached: dict[str, int] = {n: rows[-1]["round"] for n, rows in rounds.items() if rows}
+        self.tested_rounds: dict[str, int] = {n: r.settings["rounds"] for n, r in results.items()}
         self._command = [manifest, *manifest.get("resumed", [])][-1]
         self._short = ShortPaths(value for trial in trials for _, value in trial.settings)
         self._appending: set[str] = set()  # The trials whose rounds this command has written.
@@ -117,7 +118,7 @@ class RunWriter(Observer):
             raise StorageError(f"another command has taken over {self.files.store}")
 
     def _write_rounds(self) -> None:
-        rows = [row for name in self.entries for row in self.rounds.get(name, ())]
+        rows = tables.round_rows(self.entries, self.rounds)
         self._round_columns = tables.columns_of(ROUNDS, rows)
         self.files.write(ROUNDS, tables.csv_table(ROUNDS, rows))
 
@@ -133,7 +134,7 @@ class RunWriter(Observer):
         fell_back = report.round <= self.reached.get(trial.name, 0)  # To a checkpoint.
         self.reached[trial.name] = report.round
         if fell_back or trial.name not in self._appending:
-            rows[:] = (_as_if_unbroken(old, trial) for old in rows if old["round"] < report.round)
+            rows[:] = (old for old in rows if old["round"] < report.round)
             self.files.write(log, json_lines(rows))
             self._appending.add(trial.name)
         rows.append(row)
@@ -153,6 +154,7 @@ class RunWriter(Observer):
             files[layout.ALPHA] = _alpha_csv(report.alpha)
         result = Result(
             settings=without_paths(entry["settings"]),
+            fingerprint=self.fingerprint,
             code=code_without_paths(entry["code"]),
             packages=self._command["packages"],
             actors=[actor._asdict() for actor in actors],
@@ -187,12 +189,6 @@ class RunWriter(Observer):
     def _key(self, trial: Trial) -> Row:
         known = trial.effective | {"trial": trial.name}
         return {name: self._short(known[name]) for name in layout.KEY}
-
-
-def _as_if_unbroken(row: Row, trial: Trial) -> Row:
-    """Drops the validation of a round that had one only because it used to be the last."""
-    regular = row["round"] % (trial.settings.eval_every or 1) == 0
-    return {name: value for name, value in row.items() if regular or not name.startswith("val_")}
 
 
 def _score_rows(trial: Trial, report: Finished, actors: list[Placement]) -> Iterator[Row]:

@@ -28,7 +28,7 @@ _LEFT_OUT = {
     "training varies, which is often the larger part.",
     "seeds": "Without each image's outcome, as for a metric, intervals count the seeds alone, and "
     "leave out the choice of test images.",
-    "nothing": "One seed without its images' outcomes gives no interval.",
+    "nothing": "One seed gives no interval without each image's outcome, which a metric lacks.",
 }
 
 

@@ -24,6 +24,7 @@ from fedrbn_ray.runs.checkpoint_file import read_checkpoint, write_checkpoint
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.tune import _run
 from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.paths import without_paths
 
 FLAGS = {
     flag[2:].replace("-", "_"): value for flag, value in zip(TINY[::2], TINY[1::2], strict=True)
@@ -105,13 +106,15 @@ def test_an_ignored_setting_does_not_and_the_first_run_wins(earlier, copy, digit
 
 
 def edit(run, **changes):
-    """Settings lie in the manifest, and all else in the trial's result."""
-    planned = "settings" in changes
-    file = run / "manifest.json" if planned else run / "trials" / FIRST / "result.json"
-    stored = json.loads(file.read_text())
-    for key, value in changes.items():
-        (stored["trials"][FIRST] if planned else stored)[key] |= value
-    file.write_text(json.dumps(stored))
+    """The manifest has the settings too."""
+    for file in (run / "manifest.json", run / "trials" / FIRST / "result.json"):
+        stored = json.loads(file.read_text())
+        for key, value in changes.items():
+            if "trials" not in stored:
+                stored[key] |= without_paths(value) if key == "settings" else value
+            elif key == "settings":
+                stored["trials"][FIRST][key] |= value
+        file.write_text(json.dumps(stored))
 
 
 def unfinish(run):

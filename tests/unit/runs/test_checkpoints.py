@@ -91,11 +91,17 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before_or_to_the_start(tmp_p
     assert len(notices) == len(damaged) and len(files(tmp_path)) == 1
 
 
-@pytest.mark.parametrize("other", [{"lr": 0.2}, {"fingerprint": "g"}, {"rounds": 2}])
+@pytest.mark.parametrize("other", [{"lr": 0.2}, {"fingerprint": "g"}])
 def test_another_trials_checkpoint_is_refused(tmp_path, other):
     go(tmp_path, 3)
     with pytest.raises(StorageError, match="is another trial's"):
         go(tmp_path, **other)
+
+
+def test_a_checkpoint_beyond_the_last_round_is_passed_over_and_kept(tmp_path):
+    go(tmp_path, 3)
+    assert_same_trial(go(tmp_path, rounds=2), go(tmp_path / "whole", rounds=2))
+    assert files(tmp_path) == ["round-000002.safetensors", "round-000003.safetensors"]
 
 
 def test_a_newer_version_is_refused_and_not_passed_over(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from processes import table
 from fedrbn_ray import api
 from fedrbn_ray.experiments.reports import ReportKeeper
 from fedrbn_ray.report import _run as report
+from fedrbn_ray.runs import checkpoints
 
 TINY = {"backend": "local", "users_per_domain": 2, "image_size": 8, "attack_steps": 1}
 TINY |= {"rounds": 2, "warmup_rounds": 1, "eval_every": 0, "max_train": 16, "batch_size": 8}
@@ -118,6 +119,47 @@ def test_a_result_stands_until_its_extension_has_finished(out, resume, tmp_path)
         resume(rounds=6, on_round=interrupt_at(3, "fatbn"))
     assert table(out, "results")["rounds"].tolist() == [6, 2]
     assert table(out, "evaluations")["trial"].tolist() == ["fatbn_seed=0"]
+
+
+def test_an_extension_that_is_called_off_leaves_the_trial_as_it_was(digits_template, tmp_path):
+    def run(*test_bns, **flags):
+        how = TINY | {"eval_every": 2, "rounds": 3, "out": tmp_path / "run", "resume": True}
+        return api.sweep({"test_bn": ["adv", *test_bns]}, digits_template, **how | flags)
+
+    before, seen = run().rounds, []
+    with pytest.raises(KeyboardInterrupt), mock.patch.object(checkpoints, "WORK_PER_SAVE", 0):
+        run(rounds=9, on_round=interrupt_at(7))
+    assert_frame_equal(run().rounds, before)
+    assert run("clean", on_round=pytest.fail).results["rounds"].tolist() == [3, 3]
+    assert len(run("clean", rounds=8, on_round=lambda row: seen.append(row["round"])).rounds) == 8
+    assert seen == [7, 8]
+
+
+@pytest.mark.parametrize("differs", ["lr", "data"])
+def test_another_runs_trial_does_not_pass_for_this_ones(digits, out, resume, differs):
+    if differs == "data":
+        (digits / "USPS/partitions/train_part1.pkl").unlink()
+    flags = TINY | ({"lr": 0.5} if differs == "lr" else {})
+    api.sweep(SPACE, digits, out=(other := out.with_name("other")), **flags)
+    shutil.copytree(other / "trials/fatbn_seed=0", out / "trials/fatbn_seed=0", dirs_exist_ok=True)
+    for call in (resume, lambda: api.load_results(out)):
+        with pytest.raises(ValueError, match="fatbn_seed=0 holds another run's trial"):
+            call()
+
+
+def test_lost_rounds_come_back_from_the_checkpoint(out, resume):
+    before = tables(out)
+    (out / "trials/fatbn_seed=0/rounds.jsonl").unlink()
+    resume()
+    assert tables(out) == before
+
+
+def test_a_damaged_attack_stops_a_resume_before_it_writes(out, resume):
+    before = tables(out)
+    next(out.glob("trials/fatbn_seed=0/attacks/*")).write_text("{")
+    with pytest.raises(ValueError, match=r"attacks/fgsm-\w+\.json is damaged"):
+        resume()
+    assert tables(out) == before
 
 
 def test_a_failed_extension_names_its_cause_and_keeps_the_result(digits_template, tmp_path):

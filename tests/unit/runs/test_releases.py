@@ -147,6 +147,22 @@ def test_rows_that_format_1_has_lost_are_named_and_made_again(program, tmp_path)
     assert len(again.users) == len(lines) - 1 and len(again.evaluations) == 2
 
 
+def test_an_edited_score_of_format_1_never_becomes_a_fact(program, tmp_path):
+    run = shutil.copytree(FIXTURES / "format_1_last", tmp_path / "run")
+    (true := table(run, "results")).assign(sa=99.0).to_csv(run / "results.csv", index=False)
+    with pytest.raises(ValueError, match="edited or damaged"):
+        api.load_run(run)
+    assert program.sweep(run, rounds=3, **AS_STORED).results["sa"].tolist() == true["sa"].tolist()
+
+
+def test_weights_that_were_away_during_an_upgrade_are_good_once_back(program, tmp_path):
+    run = shutil.copytree(FIXTURES / "format_1_last", tmp_path / "run")
+    away = (weights := run / "trials/fedrbn_seed=0/model.safetensors").rename(tmp_path / "away")
+    upgrade(Folder(run), RunFolder(Folder(run)).manifest)
+    away.rename(weights)
+    assert api.export(run, 1, trial="fedrbn_seed=0", out=tmp_path / "user.pt").exists()
+
+
 def test_an_upgrade_that_is_cut_short_anywhere_loses_nothing(tmp_path):
     sample = FIXTURES / "format_1_last"
     for changes in count():

@@ -27,7 +27,7 @@ SPACE = "lr: [1, 2]"
 @pytest.fixture
 def half_done(tmp_path):
     run = Dictated(tmp_path / "run", SPACE, seeds=2)
-    run.finish(run.trials[1], 0.1 + 0.2)
+    run.finish(run.trials[1], 0.1 + 0.2, gap=0)
     run.folder.on_failure(run.trials[2], "it broke")
     return run.path
 

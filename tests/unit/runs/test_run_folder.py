@@ -127,7 +127,7 @@ def test_values_that_make_the_same_users_each_have_their_row(tmp_path):
     space = "at_ratio: [0.15, 0.2, 0.4]\ntest_bn: [adv, clean]"
     run = Dictated(tmp_path / "run", space)
     assert len(run.trials) == 2
-    run.finish_all(lambda settings: 100 * settings.at_ratio)
+    run.finish_all(lambda settings: 100 * settings.at_ratio, gap=0)
     expected = [[0.15, "adv", 15], [0.2, "adv", 15], [0.15, "clean", 16], [0.2, "clean", 16]]
     expected += [[0.4, "adv", 40], [0.4, "clean", 41]]
     written = (file := run.path / "results.csv").read_text()
