@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from folders import printed, trained
+from folders import as_format_1, printed, trained
 from processes import succeed, table
 from support import make_settings
 from torch import nn
@@ -172,8 +172,8 @@ def test_other_data_and_damaged_weights_are_refused(run, digits):
         evaluate(run)
 
 
-def test_another_trials_weights_are_refused(run):
-    file = run / "manifest.json"
+def test_another_trials_weights_are_refused_where_no_result_names_them(run):
+    file = as_format_1(run) / "manifest.json"
     file.write_text(file.read_text().replace('"normalize": "half"', '"normalize": "none"'))
     with pytest.raises(InputError, match="another trial's: its normalize is half, not none"):
         export(run, 0)

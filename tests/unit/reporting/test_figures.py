@@ -78,7 +78,7 @@ def test_each_at_domain_and_each_cost_has_its_own_score(tmp_path):
 
 
 def test_unfinished_learning_curves_average_only_the_rounds_that_all_seeds_have(tmp_path):
-    run = Dictated(tmp_path / "run", "method: [fatbn, fatavg]", seeds=3)
+    run = Dictated(tmp_path / "run", "method: [fatbn, fatavg]", seeds=3, eval_every=1)
     for seed, round_ in [(0, 1), (0, 2), (1, 1)]:
         report = RoundReport(round_, 1, {"clean": 1}, Score(10 * round_ + seed, 0))
         run.folder.on_round(run.trials[seed], report)
