@@ -67,12 +67,16 @@ def test_a_checkpoint_with_the_servers_state_opens_whole():
 def test_a_run_of_release_0_7_on_own_data_goes_on_as_it_began(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(FIXTURES / "release_0_7")
     monkeypatch.delitem(sys.modules, "program", raising=False)
+    plugins.forget("program:net")  # Another release's program has one too.
     module = importlib.import_module("program")
     monkeypatch.chdir(tmp_path)
     module.write_data()
     run = api.load_run(shutil.copytree(FIXTURES / "release_0_7/run", tmp_path / "run"))
     assert run.results["worst_ra"].isna().all() and "worst RA" not in printed(run.folder)[2]
     assert len(StoredRun(run).outcomes("fedrbn_seed=0", "adv").examples) == 2
+    assert api.export(run, 1, out=tmp_path / "user.pt").exists()
+    attacked = api.evaluate(run, backend="local", check_samples=0)
+    assert attacked["sa"].tolist() == run.results["sa"].tolist()
 
     # Each of these checks the fingerprint: 28 pixels, 16 bits, and the repeats still tested.
     run = module.train(run, rounds=3, resume=True)
