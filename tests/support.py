@@ -116,7 +116,7 @@ class OneEach(Client):
     """A new client for every user, so that nothing can pass from one to the next."""
 
     def train(self, broadcast, tasks):
-        return [Client(self._dataset).train(broadcast, [task])[0] for task in tasks]
+        return [Client(self.batches.dataset).train(broadcast, [task])[0] for task in tasks]
 
 
 def run_rounds(server, rounds):

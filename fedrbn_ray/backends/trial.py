@@ -38,9 +38,8 @@ class RunContext:
     @classmethod
     def of(cls, folder: RunWriter) -> "RunContext":
         folders = {name: entry["folder"] for name, entry in folder.entries.items()}
-        return cls(
-            folder.files.store, folders, folder.fingerprint, folder.reached, folder.tested_rounds
-        )
+        tested = {name: result.settings["rounds"] for name, result in folder.results.items()}
+        return cls(folder.files.store, folders, folder.fingerprint, folder.reached, tested)
 
 
 Event = str | RoundReport | Finished | TrialError  # The first is a notice.
@@ -136,8 +135,8 @@ class TrialRunner:
         with store.writing(f"{folder}/{LAST}") as one, store.writing(f"{folder}/{MODEL}") as other:
             for name, path, state in ((LAST, one, last), (MODEL, other, chosen)):
                 write_weights(path, state, self._trial.settings)
-                files[name] = file_digest(path.read_bytes())
-            weights = weights_digest(other.read_bytes())
+                files[name] = file_digest(content := path.read_bytes())
+            weights = weights_digest(content)  # Of the tested model, which came last.
             # An earlier result has stood until now, and must not stand beside these weights.
             store.delete(f"{folder}/{RESULT}")
         return Finished(**vars(final), weights=weights, files=files)

@@ -32,10 +32,10 @@ from fedrbn_ray.models.quirks import NORMALIZATIONS, Footprint, ModelQuirks
 from fedrbn_ray.reporting.attacks import epsilon_figure, print_attacks
 from fedrbn_ray.reporting.labels import images_text
 from fedrbn_ray.runs.attack_tables import Evaluations
-from fedrbn_ray.runs.folder import RunFolder
 from fedrbn_ray.runs.jobs import Job, Target, stored_jobs
-from fedrbn_ray.runs.layout import EVALUATION_FIGURE, EVALUATION_FILES, EVALUATIONS, LOG
+from fedrbn_ray.runs.layout import EVALUATION_FIGURE, EVALUATION_FILES, EVALUATIONS, LOG, MANIFEST
 from fedrbn_ray.runs.lock import sole_writer
+from fedrbn_ray.runs.manifest import parse_manifest
 from fedrbn_ray.runs.migrations import upgrade
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.robustness import checks
@@ -66,7 +66,7 @@ def run_evaluation(where: str, given: dict[str, Any], source: str) -> None:
     with ExitStack() as stack:
         try:
             stack.enter_context(sole_writer(run.store))
-            upgrade(run.store, RunFolder(run.store).manifest)
+            upgrade(run.store, parse_manifest(run.store.read(MANIFEST) or b"", run.store))
         except StorageError as error:
             raise InputError(str(error)) from None
         run = StoredRun(where)  # As it is under the lock.

@@ -36,11 +36,10 @@ class Accumulator:
 
     def train(self, tasks: Sequence[TrainTask]) -> None:
         for task in tasks:
-            self._users[task.user.id] = self._train(
-                task, self._client.network(self._broadcast.spec)
-            )
+            self._users[task.user.id] = self._train(task)
 
-    def _train(self, task: TrainTask, f: Network) -> UserUpdate:
+    def _train(self, task: TrainTask) -> UserUpdate:
+        f = self._client.network(self._broadcast.spec)
         f.use_precision(self._broadcast.spec.settings.precision)
         kept = f.place(task.kept)
         f.load(self._shared | to_device_at_once(task.local, f.device))
@@ -95,7 +94,7 @@ class Client:
     """The executor in this process. It plays many users in turn, on one copy of the network."""
 
     def __init__(self, dataset: Dataset, device: torch.device | str = "cpu") -> None:
-        self._dataset, self.device = dataset, torch.device(device)
+        self.device = torch.device(device)
         self.batches = Batches(dataset, self.device)
         self._cached: tuple[TrialSpec, Network] | None = None
 

@@ -59,10 +59,6 @@ class SeedResult:
         return self.run.settings(self.trial)
 
     @property
-    def packages(self) -> Any:
-        return self.entry.get("packages") or self.run.manifest["packages"]
-
-    @property
     def has_alpha(self) -> bool:
         return self.run.has_alpha(self.trial)
 

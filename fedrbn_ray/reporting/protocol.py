@@ -231,8 +231,10 @@ def _testing(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
 
 def _software(configs: Sequence[Configuration]) -> str:
     seeds = [seed for config in configs for seed in config.finished]
-    actors = (actor for seed in seeds for actor in seed.entry.get("actors", []))
+    actors = (actor for seed in seeds for actor in seed.entry["actors"])
     devices = [actor.get("device_name") or actor["device"] for actor in actors]
-    ours, torch = (_either(s.packages[name] for s in seeds) for name in ("fedrbn-ray", "torch"))
+    ours, torch = (
+        _either(s.entry["packages"][name] for s in seeds) for name in ("fedrbn-ray", "torch")
+    )
     where = f" on {_either(devices)}" if devices else ""
     return f"The runs used fedrbn-ray {ours} and PyTorch {torch}{where}."

@@ -68,11 +68,11 @@ def _mixed(configs: Sequence[Configuration]) -> list[str]:
     """A later release may have corrected a result, and devices round differently."""
     sources, versions = set(), defaultdict(set)
     for outcome in (outcome for config in configs for outcome in config.finished):
-        packages = outcome.packages
+        packages = outcome.entry["packages"]
         release = packages["fedrbn-ray"]
         if SOURCE in packages:
             versions[f"the code of fedrbn-ray {release}"].add(packages[SOURCE])
-        for actor in outcome.entry.get("actors", [])[:1]:
+        for actor in outcome.entry["actors"][:1]:
             sources.add(f"fedrbn-ray {release} on {actor['device']}")
     origins = [" and ".join(sorted(sources))] if len(sources) > 1 else []
     for name, digests in versions.items():

@@ -35,6 +35,7 @@ _LATER_OWN: dict[str, dict[str, Any]] = {
 }
 _OLD_PRESETS = {"cifar10-calfat": {"label_skew": "dirichlet"}}
 _OLD_ATTACKS = "evaluations/images"
+MAY_CHANGE = ("data", "partition", "rounds")  # In a resume. Digests speak for the first two.
 
 
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,8 +45,9 @@ def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def identity(settings: Mapping[str, Any]) -> str:
     """Returns a key for a trial's settings. A run may be extended, and its data may move."""
-    free = dict.fromkeys(("rounds", "data", "partition"))
-    return json.dumps(without_paths(completed(settings)) | free, sort_keys=True)
+    return json.dumps(
+        without_paths(completed(settings)) | dict.fromkeys(MAY_CHANGE), sort_keys=True
+    )
 
 
 def with_later_settings(read: Mapping[str, Any]) -> dict[str, Any]:

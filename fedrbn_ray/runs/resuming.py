@@ -10,12 +10,11 @@ from typing import Any
 from fedrbn_ray.config.layers import Layer, validate
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.runs.layout import FILE_DIGESTS, MANIFEST
-from fedrbn_ray.runs.migrations import is_comparable
+from fedrbn_ray.runs.migrations import MAY_CHANGE, is_comparable
 from fedrbn_ray.runs.records import Trial
 from fedrbn_ray.utils.errors import InputError
 
 Manifest = Mapping[str, Any]
-_MAY_CHANGE = ("data", "partition", "rounds")  # Digests speak for the first two.
 
 
 def as_stored(trials: Sequence[Trial], stored: Mapping[str, Any]) -> list[Trial]:
@@ -42,7 +41,7 @@ def as_stored(trials: Sequence[Trial], stored: Mapping[str, Any]) -> list[Trial]
 def _settings(trial: Trial, old: Mapping[str, Any]) -> Settings:
     planned = trial.settings.model_dump()
     # A method's own settings are all in its points, unless its code has changed.
-    kept = {n: old["settings"][n] for n in Settings.names() if n not in _MAY_CHANGE}
+    kept = {n: old["settings"][n] for n in Settings.names() if n not in MAY_CHANGE}
     differ = {n: v for n, v in kept.items() if json.dumps(v) != json.dumps(planned[n])}
     if not differ:
         return trial.settings
@@ -112,7 +111,7 @@ def _changes(old: Manifest, new: Manifest, rounds_done: int) -> list[str]:
 
 def _point_key(point: Manifest, *ignored: str) -> str:
     """Returns a key that a stored point and a planned one share if they are the same."""
-    read = {k: v for k, v in point["settings"].items() if k not in (*_MAY_CHANGE, *ignored)}
+    read = {k: v for k, v in point["settings"].items() if k not in (*MAY_CHANGE, *ignored)}
     return json.dumps([read, point["test_bn"]], sort_keys=True)
 
 

@@ -43,9 +43,8 @@ class RunWriter(Observer):
         self.entries: dict[str, Any] = manifest["trials"]
         self.fingerprint: str = manifest["data"]["fingerprint"]
         self.planned = {trial.name: trial for trial in trials}
-        self.rounds, self._results = dict(rounds), dict(results)
+        self.rounds, self.results = dict(rounds), dict(results)
         self.reached: dict[str, int] = {n: rows[-1]["round"] for n, rows in rounds.items() if rows}
-        self.tested_rounds: dict[str, int] = {n: r.settings["rounds"] for n, r in results.items()}
         self._command = [manifest, *manifest.get("resumed", [])][-1]
         self._short = ShortPaths(value for trial in trials for _, value in trial.settings)
         self._appending: set[str] = set()  # The trials whose rounds this command has written.
@@ -106,7 +105,7 @@ class RunWriter(Observer):
                     rebuild_attack_tables(self.files.store)
                 for name, rows in {RESULTS: tables.result_rows, USERS: tables.user_rows}.items():
                     if name in self._unsaved:
-                        content = tables.csv_table(name, rows(self.entries, self._results))
+                        content = tables.csv_table(name, rows(self.entries, self.results))
                         self.files.write(name, content)
                 if self._unsaved:
                     self.files.write(MANIFEST, json.dumps(self._manifest, indent=2).encode())
@@ -169,7 +168,7 @@ class RunWriter(Observer):
             store.write(trial_file(entry, name), content)
         attacked = bool(store.names(trial_file(entry, layout.ATTACKS)))
         with self._changing(RESULTS, USERS, *([EVALUATIONS] * attacked)):
-            self._results[trial.name] = result
+            self.results[trial.name] = result
             self.entries[trial.name] = result.described(entry)
 
     def on_stop(self, trial: Trial, round_: int) -> None:

@@ -92,10 +92,12 @@ def test_the_average_is_over_those_who_trained_and_weighted_by_size(method, draw
 
 class FreshClientPerUser(Client):
     def train(self, broadcast, tasks):
-        return [Client(self._dataset).train(broadcast, [task])[0] for task in reversed(tasks)]
+        return [
+            Client(self.batches.dataset).train(broadcast, [task])[0] for task in reversed(tasks)
+        ]
 
     def map(self, broadcast, tasks):
-        return (next(Client(self._dataset).map(broadcast, [task])) for task in tasks)
+        return (next(Client(self.batches.dataset).map(broadcast, [task])) for task in tasks)
 
 
 class Counting(nn.Module):

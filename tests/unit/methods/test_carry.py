@@ -189,7 +189,7 @@ def test_the_control_calibrates_on_the_users_own_statistics():
     own, at = state.local[1], state.local[0]
     assert (own["bn2.adv_var"] == own["bn2.clean_var"]).all()
     assert (at["bn2.adv_var"] != at["bn2.clean_var"]).any()
-    f, dataset = server.spec.network(), server._clients._dataset
+    f, dataset = server.spec.network(), server._clients.batches.dataset
     losses = []
     for user in (server.users[1], server.users[3]):
         f.load(f.place(state.shared | state.local[user.id]))

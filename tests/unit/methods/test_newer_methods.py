@@ -138,5 +138,5 @@ def test_calfat_sees_its_own_users_classes(monkeypatch):
     )
     run_rounds(server := toy_federation(method="calfat"), 1)
     for user in server.users:
-        labels = server._clients._dataset.labels[user.train].tolist()
+        labels = server._clients.batches.dataset.labels[user.train].tolist()
         assert seen[user.id].tolist() == [labels.count(label) for label in range(3)]
