@@ -40,6 +40,7 @@ from fedrbn_ray.methods.fedrbn_own import FedRBNOwn
 from fedrbn_ray.methods.fedrob import FedRob
 from fedrbn_ray.methods.sfat import SFAT
 from fedrbn_ray.methods.views import ServerRound, Step, Updates, UserInfo, UserRound
+from fedrbn_ray.poisoning.base import Coalition, Poisoning
 from fedrbn_ray.runs.reader import StoredRun
 from fedrbn_ray.runs.records import Observer, Trial
 from fedrbn_ray.runs.store import Folder
@@ -51,7 +52,7 @@ from fedrbn_ray.utils.process_state import as_in_a_new_process
 __all__ = ["Run", "evaluate", "export", "load_results", "load_run", "sweep", "train"]
 __all__ += ["FedRBN", "Method", "ServerRound", "Step", "Updates", "UserInfo", "UserRound"]
 __all__ += ["FATBN", "FATBNFGSM", "FATAvg", "FATAvgDBN", "FATBNCarry", "FATBNCarryView", "FATProx"]
-__all__ += ["MART", "SFAT", "TRADES", "CalFAT", "FedRBNOwn", "FedRob"]
+__all__ += ["MART", "SFAT", "TRADES", "CalFAT", "Coalition", "FedRBNOwn", "FedRob", "Poisoning"]
 
 _Path = str | os.PathLike[str]
 _Data = _Path | Mapping[str, Any]

@@ -4,12 +4,13 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
 from fedrbn_ray.config.launch import Launch
+from fedrbn_ray.config.values import limit
 from fedrbn_ray.federated.tasks import EVAL_BATCH
 from fedrbn_ray.models.quirks import Footprint
 from fedrbn_ray.runs.records import Trial
@@ -55,13 +56,19 @@ class Needs(NamedTuple):
     footprint: Footprint
     images: int  # In a pass.
     actors: int  # More would be no faster.
+    round_bytes: int = 0  # Of the users' models, where the server needs each.
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> "Needs":
         # A step holds a clean and an attacked batch at once.
         images = max(EVAL_BATCH, *(2 * trial.settings.batch_size for trial in trials))
         actors = max(math.ceil(sum(t.cost.by_user) / max(1, *t.cost.by_user)) for t in trials)
-        return cls(Footprint.largest(trial.footprint for trial in trials), images, max(1, actors))
+        return cls(
+            Footprint.largest(trial.footprint for trial in trials),
+            images,
+            max(1, actors),
+            max(round_bytes(t, ray=True) for t in trials),
+        )
 
     @classmethod
     def of_attacks(cls, footprint: Footprint, tasks: int) -> "Needs":
@@ -71,6 +78,31 @@ class Needs(NamedTuple):
         """The actors that so many trials would take, given the nodes."""
         usable = trials * (launch.actors or self.actors)
         return min(usable, launch.max_actors or usable)
+
+
+def round_bytes(trial: Trial, ray: bool) -> int:
+    """Under Ray, the actors and the object store hold the users' models too."""
+    copies = trial.model_copies and trial.model_copies + 2 * ray
+    return (
+        copies * limit(trial.settings.users_per_round, trial.users) * trial.footprint.weight_bytes
+    )
+
+
+def check_memory(nodes: Sequence[Node], trials: Sequence[Trial], ray: bool) -> None:
+    most, largest = (
+        max(node.memory for node in nodes),
+        max(trials, key=partial(round_bytes, ray=ray)),
+    )
+    if (needed := round_bytes(largest, ray)) > most:
+        fewer = limit(largest.settings.users_per_round, largest.users) * most // needed
+        raise InputError(
+            f"{largest.name} needs each user's model, which takes {needed / 1e9:,.1f} GB in a round, "
+            f"and the memory is {most / 1e9:,.1f} GB; lower users_per_round to under {fewer + 1}"
+        )
+
+
+def _most_trials(nodes: Sequence[Node], needs: Needs) -> int:
+    return max(1, sum(node.memory // (needs.round_bytes or 1) for node in nodes))
 
 
 def local_node() -> Node:
@@ -87,9 +119,11 @@ def gpu_memory() -> int:
 
 
 def size_trials(launch: Launch, nodes: Sequence[Node], trials: Sequence[Trial]) -> Sizing:
-    slots, gpus = _capacity(launch, nodes, Needs.of(trials))
-    actors = min(slots, launch.actors or _fastest(slots, trials))
-    sizing = Sizing(actors, launch.cpus_per_actor, gpus, min(len(trials), slots // actors))
+    check_memory(nodes, trials, ray=True)
+    slots, gpus = _capacity(launch, nodes, needs := Needs.of(trials))
+    at_once = min(len(trials), _most_trials(nodes, needs))
+    actors = min(slots, launch.actors or _fastest(slots, trials, at_once))
+    sizing = Sizing(actors, launch.cpus_per_actor, gpus, min(at_once, slots // actors))
     return _spread(sizing, launch, nodes)
 
 
@@ -106,7 +140,9 @@ def resized(
     New room goes to waiting trials first. No trial gets fewer actors than `sizing` has."""
     shares = sizing.cpus_per_actor, sizing.gpus_per_actor
     room, most = _room(launch, nodes, needs, *shares), launch.actors or needs.actors
-    at_once = max(1, min(trials, room // (launch.actors or sizing.actors)))
+    at_once = max(
+        1, min(trials, _most_trials(nodes, needs), room // (launch.actors or sizing.actors))
+    )
     actors = max(sizing.actors, min(most, room // at_once))
     missing = max(0, needs.most(launch, trials) - room) if launch.max_actors else 0
     nodes_help = not room or _room(launch, [*nodes, *nodes], needs, *shares) > room
@@ -188,20 +224,20 @@ def _gpu_share(nodes: Sequence[Node], cpus: float, on_a_gpu: int, least: int) ->
     return max(enough, default=min(_GPU_SHARES))
 
 
-def _fastest(slots: int, trials: Sequence[Trial]) -> int:
+def _fastest(slots: int, trials: Sequence[Trial], most: int) -> int:
     """Of the nearly fastest ways to share the slots: the fullest, then the smallest trials."""
     round_time = cache(longest)
 
     def duration(actors: int) -> float:
         times = [trial.settings.rounds * round_time(trial.cost.by_user, actors) for trial in trials]
-        return longest(times, slots // actors)
+        return longest(times, min(most, slots // actors))
 
     users = max(len(trial.cost.by_user) for trial in trials)
-    ways = {min(slots // at_once, users) for at_once in range(1, min(slots, len(trials)) + 1)}
+    ways = {min(slots // at_once, users) for at_once in range(1, min(slots, most) + 1)}
     durations = {actors: duration(actors) for actors in ways}
     best = min(durations.values())
     near_best = [actors for actors in ways if durations[actors] <= _WORTHWHILE * best]
-    return min(near_best, key=lambda actors: (-actors * min(slots // actors, len(trials)), actors))
+    return min(near_best, key=lambda actors: (-actors * min(slots // actors, most), actors))
 
 
 def chunks(costs: Sequence[float], actors: int) -> list[list[int]]:

@@ -11,7 +11,7 @@ from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import divide
 from fedrbn_ray.federated.final_test import final_test
 from fedrbn_ray.federated.messages import Executor
-from fedrbn_ray.federated.reports import BROKEN, FinalReport, RoundReport
+from fedrbn_ray.federated.reports import BROKEN, DESTROYED, FinalReport, RoundReport
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
@@ -144,6 +144,11 @@ class TrialRunner:
     def _with_notes(self, final: FinalReport) -> FinalReport:
         if broken := sum(report.logged.get(BROKEN, 0) for report in self._checkpoints.reports):
             note = f"{broken:.0f} update(s) were huge or not finite, and left to the aggregator"
+            final = replace(final, notes=[*final.notes, note])
+        if lost := [each.round for each in self._checkpoints.reports if DESTROYED in each.logged]:
+            note = (
+                f"training diverged under poisoning in round {lost[0]}, which destroyed the model"
+            )
             final = replace(final, notes=[*final.notes, note])
         mixed = sorted(self._checkpoints.trained_with)
         # The result will name what tested it, which may have trained no round at all.

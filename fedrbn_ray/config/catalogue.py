@@ -25,6 +25,21 @@ METHODS = {
 }
 PAPER_METHODS = ("fedrbn", "fatbn", "fatavg", "fatavg-dbn", "fatprox", "fedrob")
 WITH_OWN_LOSS = ("fedrob", "trades", "mart", "calfat")  # `at_loss` is none of theirs.
+POISONINGS = {
+    "none": "fedrbn_ray.poisoning.base:Poisoning",
+    "label-flip": "fedrbn_ray.poisoning.label_flip:LabelFlip",
+    "backdoor": "fedrbn_ray.poisoning.backdoor:Backdoor",
+    "model-replacement": "fedrbn_ray.poisoning.backdoor:ModelReplacement",
+    "sign-flip": "fedrbn_ray.poisoning.sign_flip:SignFlip",
+    "alie": "fedrbn_ray.poisoning.alie:ALIE",
+    "ipm": "fedrbn_ray.poisoning.ipm:IPM",
+    "non-finite": "fedrbn_ray.poisoning.non_finite:NonFinite",
+    "bn-statistics": "fedrbn_ray.poisoning.bn_statistics:BNStatistics",
+    "bn-mimic": "fedrbn_ray.poisoning.bn_statistics:BNMimic",
+    "bn-adaptive": "fedrbn_ray.poisoning.bn_statistics:BNAdaptive",
+}
+COUNTING = ("trimmed-mean", "krum", "multi-krum")  # These must be told how many are malicious.
+AGGREGATORS = ("mean", "median", *COUNTING, "geometric-median", "clipped-mean")
 ATTACKS = ("fgsm", "pgd", "cw", "pgd-l2", "square", "autoattack", "transfer", "corruptions")
 # What the extras of these names install.
 ATTACK_PACKAGES = {"autoattack": "pyautoattack", "corruptions": "imagecorruptions"}

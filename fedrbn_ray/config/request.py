@@ -19,6 +19,7 @@ from fedrbn_ray.config.schema import (
     WHOLE_POOL,
     Searching,
     Settings,
+    switched_off,
 )
 from fedrbn_ray.config.spaces import MAX_TRIALS, Space, random_axes
 from fedrbn_ray.utils.errors import InputError
@@ -126,11 +127,14 @@ class Request:
             other, values = ONLY_IF[name]
             default = Settings.model_fields[name].default
             changed = any(getattr(each, name) != default for each in self.points)
-            if changed and not any(getattr(each, other) in values for each in self.points):
+            if changed and all(name in switched_off(each.model_dump()) for each in self.points):
                 problem = f"{name} has no effect unless {other} is {' or '.join(values)}"
                 if name == "at_beta" and any(each.method in values for each in self.points):
                     problem += "; the methods of those names take method.beta"
                 raise InputError(problem)
+        attacked = [each for each in self.points if each.poisoning != "none"]
+        if attacked and not any(each.malicious_ratio for each in attacked):
+            raise InputError("poisoning has no effect unless malicious_ratio is above 0")
 
     def _read(self, name: str, typed: Any) -> Selection:
         readings = self._readings[name]

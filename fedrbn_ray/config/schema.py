@@ -19,7 +19,15 @@ from pydantic import (
 )
 
 from fedrbn_ray.config.attack import REACH
-from fedrbn_ray.config.catalogue import METHODS, MODELS, TIMM, WITH_OWN_LOSS
+from fedrbn_ray.config.catalogue import (
+    AGGREGATORS,
+    COUNTING,
+    METHODS,
+    MODELS,
+    POISONINGS,
+    TIMM,
+    WITH_OWN_LOSS,
+)
 from fedrbn_ray.config.domains import Domains, DomainsOrNone
 from fedrbn_ray.config.values import CountOrAll, Counts, Real, Whole, counts, one_of, word_or
 
@@ -65,6 +73,7 @@ def _references(given: Any) -> str:
     return ",".join(dict.fromkeys(names))
 
 
+_Count = Annotated[Whole, Field(ge=0)]
 _StepSize = Annotated[Real, Field(gt=0)]
 Norm = Annotated[str, one_of("norm", REACH)]
 Start = Annotated[str, one_of("start", ("random", "none"))]
@@ -311,8 +320,8 @@ class Settings(Schema):
     unseen_ratio: Share = setting(
         "users", 0, "share of each other domain's users who are unseen too", ge=0, lt=1
     )
-    aggregator: Annotated[str, one_of("aggregator", ["mean"], REFERENCE)] = setting(
-        "training", "mean", "how the users' updates become one: mean, or file.py:name"
+    aggregator: Annotated[str, one_of("aggregator", AGGREGATORS, REFERENCE)] = setting(
+        "defence", "mean", f"how updates become one: {', '.join(AGGREGATORS)} or file.py:name"
     )
     ema: Real = setting(
         "training", 0, "decay, by round, of the tested weights' moving average, or 0", ge=0, lt=1
@@ -321,11 +330,51 @@ class Settings(Schema):
         "training", "none", "further scores, as file.py:name joined by commas, or none"
     )
 
+    malicious_ratio: Share = setting(
+        "poisoning", 0, "share of the users of that role who are malicious", ge=0, le=1
+    )
+    malicious_role: Annotated[str, one_of("role", ("any", "at", "st"))] = setting(
+        "poisoning", "any", "who may be malicious: any, at or st"
+    )
+    poisoning: Annotated[str, one_of("poisoning", POISONINGS, REFERENCE)] = setting(
+        "poisoning", "none", f"what they do: {', '.join(POISONINGS)} or file.py:name"
+    )
+    poisoning_scale: Annotated[float | str, word_or("auto", Real)] = setting(
+        "poisoning", "auto", "the attack's strength, or auto for its own"
+    )
+    poisoning_start: Whole = setting(
+        "poisoning", 1, "the attack's first round; no earlier round is tested", ge=1
+    )
+    backdoor_target: Whole = setting("poisoning", 0, "the class that a trigger calls up", ge=0)
+    assumed_malicious: Annotated[int | str, word_or("auto", _Count)] = setting(
+        "defence",
+        "auto",
+        "f, the malicious users that Krum and the trimmed mean allow for; auto is their expected "
+        "number in a round, and at least 1",
+    )
+    update_clip: Annotated[float | str, word_or("auto", _StepSize)] = setting(
+        "defence", "auto", "clipped-mean's limit on an update's L2 norm; auto is the round's median"
+    )
+    update_noise: Real = setting(
+        "defence", 0, "standard deviation of the noise that clipped-mean adds to a weight", ge=0
+    )
+    propagation: Annotated[str, one_of("propagation", ("cosine", "robust"))] = setting(
+        "method", "cosine", "how BN_a reaches ST users: cosine, or robust to withstand lies"
+    )
+
     @property
     def code(self) -> tuple[str, ...]:
         """Returns the parts that are the user's own code."""
-        parts = self.method, self.model, self.aggregator, *metrics(self.metric).values()
-        return tuple(part for part in parts if ":" in part)
+        parts = self.method, self.model, self.aggregator, self.poisoning
+        return tuple(part for part in (*parts, *metrics(self.metric).values()) if ":" in part)
+
+    @property
+    def first_tested(self) -> int:
+        """Returns the first round that may be chosen. An earlier one would hide the attack."""
+        return 1 if self.poisoning == "none" else self.poisoning_start
+
+    def poisons(self, round_: int) -> bool:
+        return self.poisoning != "none" and self.malicious_ratio > 0 and round_ >= self.first_tested
 
     @property
     def own(self) -> dict[str, Any]:
@@ -349,6 +398,12 @@ class Settings(Schema):
         if self.eval_every and not self.val_ratio:
             advice = "raise it, or set eval_every to 0"
             raise ValueError(f"val_ratio 0 leaves no validation images; {advice}")
+        return self
+
+    @model_validator(mode="after")
+    def _poisoning_starts(self) -> Self:
+        if self.first_tested > self.rounds:
+            raise ValueError(f"poisoning_start is after the last of the {self.rounds} rounds")
         return self
 
     @model_validator(mode="after")
@@ -386,8 +441,11 @@ MAKES_USERS = [
     *("pool_images", "val_ratio", "max_train", "max_val", "max_test"),
 ]
 _ADAPTIVE = ("adam", "yogi")
+_OWN_CODE = "file.py:name"
+_BACKDOORS = ("backdoor", "model-replacement")
+_UNSCALED = ("none", "label-flip", "backdoor", "non-finite")
 # Each is read only while that other setting has one of those values.
-ONLY_IF = {
+ONLY_IF: dict[str, tuple[str, tuple[str, ...]]] = {
     "size_concentration": ("share_sizes", ("dirichlet",)),
     "size_ratio": ("share_sizes", ("long-tail",)),
     "label_concentration": ("label_skew", _DIRICHLET),
@@ -401,18 +459,26 @@ ONLY_IF = {
     "server_momentum": ("server_optimizer", ("momentum", *_ADAPTIVE)),
     "server_beta2": ("server_optimizer", _ADAPTIVE),
     "server_tau": ("server_optimizer", _ADAPTIVE),
+    "poisoning_start": ("poisoning", (*list(POISONINGS)[1:], _OWN_CODE)),
+    "poisoning_scale": ("poisoning", (*(n for n in POISONINGS if n not in _UNSCALED), _OWN_CODE)),
+    "backdoor_target": ("poisoning", (*_BACKDOORS, _OWN_CODE)),
+    "assumed_malicious": ("aggregator", COUNTING),
+    "update_clip": ("aggregator", ("clipped-mean",)),
+    "update_noise": ("aggregator", ("clipped-mean",)),
 }
 
 
 def switched_off(values: Mapping[str, Any]) -> set[str]:
     """Returns the settings that another's value leaves unread."""
-    unread = {name for name, (other, its) in ONLY_IF.items() if values[other] not in its}
+    kinds = {name: _OWN_CODE if ":" in str(value) else value for name, value in values.items()}
+    unread = {name for name, (other, its) in ONLY_IF.items() if kinds[other] not in its}
+    unread |= set() if values["malicious_ratio"] else {"malicious_role"}
     return unread | ({"at_loss"} if values["method"] in WITH_OWN_LOSS else set())
 
 
 # Trials that differ in one of these face another task, so their scores do not rank them.
 TASK = frozenset(
-    {*Settings.names("users"), *Settings.names("data"), *Settings.names("attack"), "seed"}
+    ["seed", *(n for g in ("users", "data", "attack", "poisoning") for n in Settings.names(g))]
 ) - {"normalize", "augment"}
 
 

@@ -35,6 +35,7 @@ class User:
     val: Rows
     test: Rows
     budget: int | None = None  # Their own attack steps.
+    malicious: bool = False
 
     def attack_steps(self, settings: Settings) -> int:
         return (self.budget or settings.attack_steps) if self.at else 0
@@ -99,7 +100,30 @@ def divide(
             "users_per_domain"
         )
     unseen = [replace(user, id=len(users) + user.id) for user in unseen]
-    return Division(_with_budgets(users, counts(settings.attack_budgets)), unseen)
+    users = _with_budgets(users, counts(settings.attack_budgets))
+    return Division(_with_malicious(users, settings), unseen)
+
+
+def malicious_count(settings: Settings, at: Sequence[bool]) -> int:
+    """Returns how many users are malicious, given which are AT."""
+    able = {"any": len(at), "at": sum(at), "st": len(at) - sum(at)}[settings.malicious_role]
+    return max(nearest(settings.malicious_ratio, able), settings.malicious_ratio > 0)
+
+
+def _with_malicious(users: list[User], settings: Settings) -> list[User]:
+    """AT and ST users each give their share, so that a seed changes only who it is."""
+    role, count = settings.malicious_role, malicious_count(settings, [user.at for user in users])
+    order = stream(settings.seed, "malicious users").permutation(len(users))
+    able = [users[k] for k in order if role == "any" or users[k].at == (role == "at")]
+    if count > len(able):
+        raise InputError(f"malicious_role is {role}, but there is no {role.upper()} user")
+    if count == len(users):
+        raise InputError(f"malicious_ratio leaves none of the {count} user(s) honest, to be scored")
+    roles = grouped(able, lambda user: user.at)
+    places = {u.id: (n + 0.5) / len(same) for same in roles for n, u in enumerate(same)}
+    for k in sorted(places, key=lambda k: (places[k], not users[k].at))[:count]:
+        users[k] = replace(users[k], malicious=True)
+    return users
 
 
 def training_per_domain(settings: Settings) -> int:

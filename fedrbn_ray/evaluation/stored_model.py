@@ -74,6 +74,8 @@ def load_model(
     test_bn, reference = tested_bn(run, trial, choice.test_bn), model_reference(run, trial, choice)
     # All that is left of the method is whether BN is dual, so its own code is not needed.
     changes = {"method": "fatavg-dbn" if test_bn else "fatavg", "model": reference}
+    # Likewise of a poisoning: that the model may have been destroyed.
+    changes["poisoning"] = "none" if settings.poisoning == "none" else "non-finite"
     changes["threat_model"] = threat_model or settings.threat_model
     quirks = ModelQuirks.stored(entry)
     spec = TrialSpec.of(settings.model_copy(update=changes), len(run.classes), quirks=quirks)

@@ -10,7 +10,7 @@ from fedrbn_ray.config.attack import scoring_attack
 from fedrbn_ray.config.catalogue import PAPER_METHODS
 from fedrbn_ray.config.domains import to_column, to_unseen_column
 from fedrbn_ray.config.schema import MAKES_USERS, OWN, Settings, metrics, switched_off
-from fedrbn_ray.config.values import counts
+from fedrbn_ray.config.values import counts, limit
 from fedrbn_ray.datasets.dataset import Domain
 from fedrbn_ray.datasets.partition import Partition
 from fedrbn_ray.datasets.users import Rows, User, at_domain_names, divide, unseen_names
@@ -19,6 +19,7 @@ from fedrbn_ray.experiments.preparing import Models, Prepared
 from fedrbn_ray.methods import registry
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.parts import check_parts
+from fedrbn_ray.methods.robust_aggregation import assumed_malicious
 from fedrbn_ray.runs.layout import COLUMNS, RESULTS, ROUNDS, USERS
 from fedrbn_ray.runs.records import LeftOut, Point, Trial
 from fedrbn_ray.runs.resuming import as_stored, model_key
@@ -104,6 +105,11 @@ class Planner:
         at_users = sum(user.at for user in users)
         asked = _asked(method, settings, self._domains)
         model = self._models.prepare(settings)
+        with user_code(f"cannot make the poisoning {settings.poisoning}"):
+            model.spec.poisoning  # noqa: B018
+        if not registry.overrides(method, "select_users"):
+            drawn = limit(settings.users_per_round, len(users))
+            assumed_malicious(settings, [user.at for user in users], drawn)
         asked["normalize"] = model.spec.normalization.name
         ignored = registry.ignored_settings(method, settings, at_users, len(users) - at_users)
         point = Point(asked, _test_bn(method, settings, at_users, ignored))
@@ -132,6 +138,8 @@ class Planner:
                 users=len(users),
                 at_users=sum(user.at for user in users),
                 unseen_users=len(unseen),
+                malicious_users=sum(user.malicious for user in users),
+                model_copies=model.copies,
                 cost=self.costs(model.spec, users, model.facts.forward_macs),
                 footprint=model.facts.footprint,
                 extendable=settings.lr_schedule != "cosine" and "rounds" not in method.reads,

@@ -30,6 +30,13 @@ class Prepared(NamedTuple):
             )
         self.spec.normalizes_first  # noqa: B018 (it refuses a threat model that does not fit)
 
+    @property
+    def copies(self) -> int:
+        """Returns how often the server holds a round's models. A hook gets a copy of its own."""
+        spec = self.spec
+        copied = spec.poisoning._overrides("updates") or is_reference(spec.settings.aggregator)
+        return spec.needs_models * (1 + (copied or spec.method.needs_models))
+
     def notes(self, users: Sequence[User], unseen: Sequence[User] = ()) -> Iterator[str]:
         settings, method, start = self.spec.settings, self.spec.method, self.start
         model = settings.model

@@ -190,9 +190,13 @@ class Sweep:
 
         def validation(points: list[Settings]) -> float:
             """The best of each seed's rounds. A trial that failed before any has 0."""
-            entries = ({t.name: folder.entries[t.name]} for t in self._planner.answering(points))
-            rounds = (round_rows(entry, folder.rounds) for entry in entries)
-            return fmean(max(validation_scores(each).values(), default=0) for each in rounds)
+            return fmean(map(best, self._planner.answering(points)))
+
+        def best(trial: Trial) -> float:
+            rows = round_rows({trial.name: folder.entries[trial.name]}, folder.rounds)
+            return max(
+                validation_scores(rows[trial.settings.first_tested - 1 :]).values(), default=0
+            )
 
         tried = 0
         while True:
@@ -213,6 +217,8 @@ class Sweep:
         users, at_users = span({t.users for t in trials}), span({t.at_users for t in trials})
         unseen = {trial.unseen_users for trial in trials}
         joining = f"; {span(unseen)} more are unseen" if any(unseen) else ""
+        malicious = {trial.malicious_users for trial in trials}
+        joining = f" and {span(malicious)} malicious{joining}" if any(malicious) else joining
         share = f" and {sizing.gpus_per_actor:g} GPU" if sizing.gpus_per_actor else ""
         actors = f"{sizing.actors} a trial, with {sizing.cpus_per_actor:g} CPU{share} each"
         if self._request.launch.backend == "local":

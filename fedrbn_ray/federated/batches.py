@@ -26,10 +26,12 @@ def batch_sizes(images: int, batch_size: int) -> list[int]:
 
 def as_tensors(dataset: Dataset, rows: Rows) -> tuple[Tensor, Tensor]:
     """Returns these images in [0, 1], and their labels."""
-    images = torch.tensor(dataset.images[rows])
-    return images / 255 if images.dtype == torch.uint8 else images, torch.tensor(
-        dataset.labels[rows]
-    )
+    return in_unit_range(torch.tensor(dataset.images[rows])), torch.tensor(dataset.labels[rows])
+
+
+def in_unit_range(pixels: Tensor) -> Tensor:
+    """Returns a copy, in [0, 1]."""
+    return pixels / 255 if pixels.dtype == torch.uint8 else pixels.clone()
 
 
 class Batches:

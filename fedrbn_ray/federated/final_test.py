@@ -7,6 +7,7 @@ import numpy as np
 
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.cost import ROLES, counted_macs
+from fedrbn_ray.federated.malicious import kept_by_method
 from fedrbn_ray.federated.model_checks import forward_macs
 from fedrbn_ray.federated.reports import (
     FinalReport,
@@ -58,16 +59,18 @@ def _test(trainer: Trainer, state: State, test_bn: str) -> Tested:
     for user, score in zip([*seen, *trainer.unseen], scores, strict=True):
         role = "unseen" if user.id >= len(seen) else "AT" if user.at else "ST"
         who = user.id, user.domain, role, len(user.train), len(user.test)
-        kept = sum(array.nbytes for array in trainer.last.kept.get(user.id, {}).values())
+        kept = sum(a.nbytes for a in kept_by_method(trainer.last.kept.get(user.id, {})).values())
         steps = user.attack_steps(trainer.spec.settings)
-        users.append(UserReport(*who, *score, steps, kept, worst[user.id]))
-    others, unseen = {"worst_ra": fmean(worst[: len(seen)])}, None
-    others |= balanced_scores(seen, outcomes) | mean_metrics(outcomes[: len(seen)])
+        users.append(UserReport(*who, *score, steps, kept, worst[user.id], user.malicious))
+    honest = [user for user in seen if not user.malicious]
+    scored = [outcomes[user.id] for user in honest]
+    others, unseen = {"worst_ra": fmean(worst[user.id] for user in honest)}, None
+    others |= balanced_scores(honest, outcomes) | mean_metrics(scored)
     others |= mean_metrics(outcomes[len(seen) :], "unseen_")
     if trainer.unseen:
         others["unseen_worst_ra"] = fmean(worst[len(seen) :])
         unseen = mean_score(outcomes[len(seen) :])
-    return Tested(val, mean_score(outcomes[: len(seen)]), users, unseen, outcomes, others)
+    return Tested(val, mean_score(scored), users, unseen, outcomes, others)
 
 
 def _notes(trainer: Trainer, state: State) -> list[str]:

@@ -15,12 +15,14 @@ from fedrbn_ray.federated.algorithm import local_update
 from fedrbn_ray.federated.augmentation import AUGMENTATIONS
 from fedrbn_ray.federated.batches import Batches, batch_sizes
 from fedrbn_ray.federated.cost import waived_by_the_paper, work_of
+from fedrbn_ray.federated.malicious import poisoned_batch
 from fedrbn_ray.federated.messages import Broadcast, TrainTask
 from fedrbn_ray.federated.optimizer import descent, learning_rate
 from fedrbn_ray.methods.views import Augmented, Step, UserRound, edits
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.transfers import to_device
+from fedrbn_ray.poisoning.base import Poisoning
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.process_state import seed_globals
@@ -48,6 +50,7 @@ def local_epochs(
         received = {name: t.clone() for name, t in received.items()}  # The next user starts there.
     rng = stream(settings.seed, "augment", user.id, round_)
     augmentation = AUGMENTATIONS.get(settings.augment)
+    attack = spec.poisoning if user.malicious and settings.poisons(round_) else Poisoning()
 
     def steps_over(indices: Rows, draws: NDArray[Any] | None = None) -> Iterator[Step]:
         on_device, start = to_device(indices, f.device), 0
@@ -57,7 +60,8 @@ def local_epochs(
                 return tensor
             return augmentation.apply(tensor, draws[place])
 
-        for pixels, y in batches(user.train[indices], settings.batch_size, augment):
+        for batch in batches(user.train[indices], settings.batch_size, augment):
+            pixels, y = poisoned_batch(attack, *batch)
             place = slice(start, start := start + len(y))
             x, again = spec.inputs(pixels, f), partial(in_views, indices[place])
             yield Step(
@@ -75,11 +79,15 @@ def local_epochs(
             raise InputError(f"with_views got a row that is no view under {settings.augment}")
         return next(steps_over(indices, views))
 
+    class_counts = batches.class_counts(user.train)
+    if attack._overrides("batch"):
+        poisoned = (poisoned_batch(attack, *b) for b in batches(user.train, settings.batch_size))
+        class_counts = torch.cat([y for _, y in poisoned]).bincount(minlength=len(class_counts))
     user_round = UserRound(
         f=f,
         round=round_,
         user=task.info,
-        class_counts=batches.class_counts(user.train),
+        class_counts=class_counts,
         calibrate=task.calibrate,
         lr=learning_rate(settings, round_),
         epochs=settings.local_epochs,

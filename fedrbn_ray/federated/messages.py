@@ -73,7 +73,7 @@ class UserUpdate(NamedTuple):
     losses: dict[str, float]
     work: Counter[str]
     seconds: float
-    summed: bool = True  # A huge or non-finite model is in no sum, and is left to the aggregator.
+    summed: bool = True  # Whether its client's sum has this model, and not a forged or broken one.
 
 
 @dataclass(frozen=True)

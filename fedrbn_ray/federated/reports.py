@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 SERVER = "server."  # What the columns of `ServerRound.log` start with.
 BROKEN = "broken_updates"  # Logged there: how many of a round's were huge or not finite.
+DESTROYED = "destroyed"  # And 1, from the round in which training diverged under poisoning.
 
 
 class Score(NamedTuple):
@@ -114,6 +115,7 @@ class UserReport(NamedTuple):
     attack_steps: int | None = None  # In training.
     kept_bytes: int | None = None  # What the method keeps for them, after the last round.
     worst_ra: float | None = None
+    malicious: bool = False
 
 
 class Tested(NamedTuple):

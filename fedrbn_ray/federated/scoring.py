@@ -19,6 +19,7 @@ from fedrbn_ray.federated.reports import Example, Outcome
 from fedrbn_ray.utils.errors import DivergedError
 
 _EXAMPLE_SIDE, _PROBED = 64, 32
+_NO_CLASS = -1  # What a model predicts where poisoning has left it no finite logits.
 _Attack = Callable[[Function, Tensor, Tensor], Tensor]
 
 
@@ -32,9 +33,10 @@ class Scorer:
         batches: Callable[[Rows], Iterator[tuple[Tensor, Tensor]]],
         user: int,
         checked: bool,
+        poisoned: bool = False,
     ) -> None:
         self._model, self._source, self._batches = model, source, batches
-        self._user, self._checked = user, checked
+        self._user, self._checked, self._poisoned = user, checked, poisoned
         self._notes: set[str] = set()
         self._misled = False
 
@@ -48,6 +50,10 @@ class Scorer:
         own: _Attack | None = None,
     ) -> Outcome:
         """An image must survive the attack from each of the `starts`."""
+        if self._poisoned and (self.predictions(rows) == _NO_CLASS).all():  # Nothing to attack.
+            wrong = np.zeros(len(rows), bool)
+            labels = torch.cat([y for _, y in self._batches(rows)]).cpu().numpy()
+            return Outcome(rows, wrong, wrong, labels=labels)
         probe, source = self._checked and next(self._batches(rows[:_PROBED])), self._source
         random = bool(probe and is_random(source, probe[0][:2]))
         self._misled = bool(probe and not random and misleads(source, *probe))
@@ -69,7 +75,7 @@ class Scorer:
             attacked = first(source if attack.kind == "autoattack" else self._source, x, y)
             after, before = self._predict(attacked), self._predict(x)
             batches.append((before == y, self._survived(attacked, y, after, by_gradient), y))
-            if example is None:
+            if example is None and _NO_CLASS not in (before[0], after[0]):
                 pictures = (_picture(each[0], normalized) for each in (x, attacked))
                 classes = [int(each[0]) for each in (y, before, after)]
                 example = Example(next(pictures), next(pictures), classes)
@@ -114,11 +120,16 @@ class Scorer:
             self._notes.add("images at which the model hid its gradient count as fooled")
         return right & ~hidden
 
+    @torch.no_grad()
+    def predictions(self, rows: Rows) -> Tensor:
+        return torch.cat([self._predict(x) for x, _ in self._batches(rows)])
+
     def _predict(self, x: Tensor) -> Tensor:
         # argmax would turn NaN into class 0, and so into a plausible score.
-        if not (logits := self._model(x)).isfinite().all():
+        finite = (logits := self._model(x)).isfinite().all(dim=1)
+        if not (self._poisoned or finite.all()):
             raise DivergedError(f"user {self._user}'s predictions are not finite")
-        return logits.argmax(1)
+        return logits.argmax(1).where(finite, _NO_CLASS)
 
 
 def _picture(x: Tensor, normalized: bool) -> NDArray[np.uint8]:

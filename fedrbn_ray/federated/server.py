@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.users import User
-from fedrbn_ray.federated.exact_sum import weighted_mean
+from fedrbn_ray.federated.exact_sum import can_sum, weighted_mean
 from fedrbn_ray.federated.messages import Broadcast, TrainTask, Update, UserUpdate
 from fedrbn_ray.federated.reports import BROKEN
 from fedrbn_ray.federated.server_optimizer import server_step, with_average
@@ -117,19 +117,14 @@ class Server:
         self, state: State, users: list[UserInfo], weights: list[float], updates: list[Update]
     ) -> Arrays:
         mean, results = _mean(state.shared, updates), _by_user(updates).values()
-        if broken := sum(not each.summed for each in results):
-            self.logged[BROKEN] = broken
-            with np.errstate(all="ignore"):
-                mean = {
-                    n: np.asarray(
-                        sum(w * u.model[n] for w, u in zip(weights, results, strict=True))
-                    )
-                    for n in mean
-                }
+        models = [each.model for each in results] if self._spec.needs_models else None
+        if models and (unsummed := [each.model for each in results if not each.summed]):
+            if broken := sum(not can_sum(state.shared, model) for model in unsummed):
+                self.logged[BROKEN] = broken
+            mean = _mean_of_models(models, weights)
         elif self._spec.settings.aggregator == "mean" and not overrides(self.method, "aggregate"):
             return mean
         server, extras = self.view(state), [to_tensors(each.extras) for each in results]
-        models = [to_tensors(each.model) for each in results] if self._spec.needs_models else None
         users = [server.users[user.id] for user in users]  # With this round's losses.
         shown = Updates(users, weights, to_tensors(mean), extras, models)
         return self._shared("aggregate", self.method.aggregate(server, shown), state)
@@ -158,6 +153,8 @@ class Server:
         return shared
 
     def propagate(self, state: State, sources: list[int], targets: list[int]) -> dict[int, Arrays]:
+        if state.destroyed:
+            return state.local
         show_mixing_settings(self.method, self._spec.settings)
         as_fedrbn = getattr(self.method.propagate, "__func__", None) is Propagation.propagate
         if as_fedrbn or not overrides(self.method, "propagate"):
@@ -204,6 +201,15 @@ def _mean(shared: Arrays, updates: Sequence[Update]) -> Arrays:
     moved = weighted_mean({name: shared[name] for each in drifts for name in each}, drifts)
     mean = weighted_mean({name: shared[name] for name in sums[0]}, sums)
     return shared | mean | {name: np.asarray(shared[name] + by) for name, by in moved.items()}
+
+
+def _mean_of_models(models: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
+    """Returns the mean where the clients' sums lack a model, or hold one that was not sent."""
+    terms = list(zip(np.array(weights), models, strict=True))
+    with np.errstate(all="ignore"):
+        return {
+            n: np.asarray(sum(w * m[n] for w, m in terms), a.dtype) for n, a in models[0].items()
+        }
 
 
 def _info(user: User, state: State, settings: Settings) -> UserInfo:

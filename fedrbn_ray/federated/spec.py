@@ -18,6 +18,8 @@ from fedrbn_ray.models.dual_bn import give_moving_averages
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.quirks import NORMALIZATIONS, ModelQuirks, Normalization
 from fedrbn_ray.models.registry import architecture
+from fedrbn_ray.poisoning.base import Poisoning
+from fedrbn_ray.poisoning.registry import make_poisoning
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.process_state import seed_globals
 from fedrbn_ray.utils.randomness import stream_seed
@@ -53,7 +55,14 @@ class TrialSpec:
 
     @property
     def needs_models(self) -> bool:
-        return self.method.needs_models or self.settings.aggregator != "mean"
+        plain = self.settings.aggregator == "mean" and not self.settings.poisons(
+            self.settings.rounds
+        )
+        return self.method.needs_models or not plain
+
+    @property
+    def poisoning(self) -> Poisoning:
+        return make_poisoning(self.settings, self.num_classes)
 
     def module(self) -> nn.Module:
         """The model as it is built, with the trial's random weights."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fedrbn_ray.datasets.users import User
@@ -33,6 +34,25 @@ class State:
         weights: dict[str, Any] = {"shared": tested.shared, "local": tested.local}
         return replace(self, **weights, kept={}, moments={}, average=None)
 
+    @property
+    def destroyed(self) -> bool:
+        """Returns whether training diverged under poisoning, which leaves nothing but NaN."""
+        return all(np.isnan(a).all() for a in (self.shared | self.local[0]).values() if _is_real(a))
+
+    def as_destroyed(self) -> "State":
+        shared, local = (
+            {name: np.full_like(a, np.nan) if _is_real(a) else a for name, a in arrays.items()}
+            for arrays in (self.shared, self.local[0])
+        )
+        users = frozenset(self.local)
+        return State(
+            self.round + 1, shared, dict.fromkeys(self.local, local), trained=users, work=self.work
+        )
+
     def sources(self, users: Sequence[User]) -> list[int]:
         """The AT users whose BN_a has seen an attack."""
         return [user.id for user in users if user.at and user.id in self.trained]
+
+
+def _is_real(array: NDArray[Any]) -> bool:
+    return array.dtype.kind == "f"

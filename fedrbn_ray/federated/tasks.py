@@ -13,10 +13,10 @@ from fedrbn_ray.attacks.own import own_attack
 from fedrbn_ray.config.attack import Attack, scoring_attack
 from fedrbn_ray.config.schema import metrics
 from fedrbn_ray.datasets.users import Rows
-from fedrbn_ray.federated.batches import Batches, as_tensors
+from fedrbn_ray.federated.batches import Batches, as_tensors, in_unit_range
 from fedrbn_ray.federated.initial_weights import CLEAN
 from fedrbn_ray.federated.messages import Broadcast, Task
-from fedrbn_ray.federated.reports import AttackResult, Outcome
+from fedrbn_ray.federated.reports import AttackResult, Outcome, percent
 from fedrbn_ray.federated.scoring import Scorer
 from fedrbn_ray.federated.user_module import plain_module
 from fedrbn_ray.models.arrays import Arrays
@@ -48,11 +48,21 @@ class EvalTask(Task[Outcome]):
         outcome = scorer.outcome(self.rows, attack, [start], spec.normalizes_first)
         if self.split == "test":
             outcome = scorer.with_worst_case(outcome, attack)
-        own = self._metrics(f, sent, batches)
+        own = self._asr(f, sent, batches) | self._metrics(f, sent, batches)
         lacking = (name for name, value in own.items() if math.isnan(value))
         notes = {f"the mean of {name} leaves out users without a value" for name in lacking}
         outcome = outcome._replace(metrics=own, notes=outcome.notes | notes)
         return outcome if self.example else outcome._replace(example=None)
+
+    def _asr(self, f: Network, sent: Broadcast, batches: Batches) -> dict[str, float]:
+        """Returns a backdoor's success rate, on the images outside its target class."""
+        attack, target = sent.spec.poisoning, sent.spec.settings.backdoor_target
+        if not attack._overrides("trigger"):
+            return {}
+        if not len(rows := self.rows[batches.dataset.labels[self.rows] != target]):
+            return {"asr": math.nan}
+        scorer = _scorer(self, f, sent, batches, self.split, trigger=attack.trigger)
+        return {"asr": percent((scorer.predictions(rows) == target).cpu().numpy())}
 
     def _metrics(self, f: Network, sent: Broadcast, batches: Batches) -> dict[str, float]:
         """Each gets a model and images of its own, which it may change."""
@@ -80,6 +90,15 @@ class JoinTask(Task[Arrays]):
         rows = stream(settings.seed, "join", self.user).permutation(self.rows)
         f.estimate_bn(sent.spec.inputs(x, f) for x, _ in batches(rows, settings.batch_size))
         return f.read(name for name in self.local if name.endswith(CLEAN))
+
+
+@dataclass(frozen=True)
+class DataTask(Task[tuple[Tensor, Tensor]]):
+    """Fetches images and labels, for an attack that runs beside the server."""
+
+    def run(self, f: Network, sent: Broadcast, batches: Batches) -> tuple[Tensor, Tensor]:
+        images, labels = as_tensors(batches.dataset, self.rows)
+        return images.to(f.dtype), labels
 
 
 @dataclass(frozen=True)
@@ -112,16 +131,20 @@ def _scorer(
     batches: Batches,
     split: str,
     source: Function | None = None,
+    trigger: Function | None = None,
 ) -> Scorer:
     def inputs(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((sent.spec.inputs(x, f), y) for x, y in batches(rows, EVAL_BATCH))
+        for x, y in batches(rows, EVAL_BATCH):
+            yield sent.spec.inputs(trigger(in_unit_range(x)) if trigger else x, f), y
 
     # A model may draw noise in evaluation too.
     seed_globals(sent.spec.settings.seed, "network", split, task.user, sent.round)
     model = f.fixed(task.bn)
     # Our own networks hide no gradient, so their many validations are spared the checks.
     checked = split == "test" or plugins.is_reference(sent.spec.settings.model)
-    return Scorer(model, source or model, inputs, task.user, checked)
+    return Scorer(
+        model, source or model, inputs, task.user, checked, sent.spec.settings.poisons(sent.round)
+    )
 
 
 def _module(task: EvalTask | AttackTask, sent: Broadcast, split: str) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -12,8 +13,10 @@ from fedrbn_ray.datasets.users import User, stand_ins
 from fedrbn_ray.federated.algorithm import run_round
 from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.joining import join
-from fedrbn_ray.federated.messages import Broadcast, Executor
+from fedrbn_ray.federated.malicious import PoisonedRound
+from fedrbn_ray.federated.messages import Broadcast, Executor, Update
 from fedrbn_ray.federated.reports import (
+    DESTROYED,
     Alpha,
     Outcome,
     RoundReport,
@@ -28,6 +31,7 @@ from fedrbn_ray.federated.tasks import EvalTask
 from fedrbn_ray.methods.fedrbn import propagate_uniformly
 from fedrbn_ray.methods.registry import mixes_as_fedrbn
 from fedrbn_ray.models.dual_bn import Statistics
+from fedrbn_ray.utils.errors import DivergedError
 
 
 def initial_state(
@@ -104,7 +108,8 @@ class Trainer:
             outcomes = self.outcomes(state.model(), "val", "adv")
             val = mean_score(outcomes)
             report = replace(report, val_metrics=mean_metrics(outcomes, "val_"))
-        self.checkpoint = self.checkpoint._replace(last=state, last_val=val)
+        counts = state.round >= self.spec.settings.first_tested
+        self.checkpoint = self.checkpoint._replace(last=state, last_val=val if counts else None)
         if regular:
             self.checkpoint = self.checkpoint.with_last_if_better()
         return replace(report, val=val)
@@ -121,14 +126,28 @@ class Trainer:
 
     def run_round(self, state: State) -> tuple[State, RoundReport]:
         start, server = time.perf_counter(), self._server(state)
-        state, updates = run_round(state, server, self._clients)
-        results = [each for update in updates for each in update.users.values()]
+        if self.spec.settings.poisons(state.round + 1):
+            state, updates = self._poisoned_round(state, server)
+        else:
+            state, updates = run_round(state, server, self._clients)
+        results = [item for update in updates for item in update.users.items()]
+        honest = [each.losses for k, each in results if not self.users[k].malicious]
         losses = {  # fmean sums exactly, so the users' order does not matter.
-            name: fmean(each.losses[name] for each in results if name in each.losses)
-            for name in sorted({name for each in results for name in each.losses})
+            name: fmean(each[name] for each in honest if name in each)
+            for name in sorted({name for each in honest for name in each})
         }
-        seconds, in_epochs = time.perf_counter() - start, sum(each.seconds for each in results)
+        seconds, in_epochs = time.perf_counter() - start, sum(each.seconds for _, each in results)
         return state, RoundReport(state.round, seconds, losses, None, in_epochs, server.logged)
+
+    def _poisoned_round(self, state: State, server: Server) -> tuple[State, list[Update]]:
+        """A model that the attack destroys is a result, and no failure."""
+        if not state.destroyed:
+            with suppress(DivergedError):
+                return run_round(
+                    state, server, PoisonedRound(self._clients, self._names.parameters)
+                )
+        server.logged[DESTROYED] = 1
+        return state.as_destroyed(), []
 
     def with_unseen(self, state: State) -> State:
         """For the test alone. No round goes on from it."""
@@ -137,24 +156,28 @@ class Trainer:
         return join(self.spec, self.users, self.unseen, state, self._names, self._clients)
 
     def outcomes(self, state: State, split: Literal["val", "test"], test_bn: str) -> list[Outcome]:
-        """Each user's, on their own images and with their own model. Unseen users have no say in
-        validation."""
+        """Each user's, on their own images and with their own model. Unseen and malicious users
+        have no say in validation."""
         users = [*self.users, *self.unseen] if split == "test" else self.users
         method, local, sources = self.spec.method, state.local, state.sources(self.users)
         if test_bn == "adv-uniform" and method.propagates:
             targets = [user.id for user in users if not user.at]
             local = propagate_uniformly(self._names.bn_layers, local, sources, targets)
         bn: Statistics = "adv" if method.dual_bn and test_bn != "clean" and sources else "clean"
-        ids = stand_ins(users, local) if split == "test" else [user.id for user in users]
-        spread = (place * (len(users) - 1) // (EXAMPLES - 1) for place in range(EXAMPLES))
-        shown = {ids[k] for k in spread if split == "test"}
+        honest = [user.id for user in users if not user.malicious]
+        asked, ids = (
+            (range(len(users)), stand_ins(users, local)) if split == "test" else [honest] * 2
+        )
+        spread = (place * (len(honest) - 1) // (EXAMPLES - 1) for place in range(EXAMPLES))
+        shown = {ids[honest[k]] for k in spread if split == "test"}
         tasks = [
             EvalTask(k, getattr(users[k], split), local[k], bn, split, k in shown)
             for k in dict.fromkeys(ids)
         ]
         broadcast = Broadcast.of(self.spec, state.shared, state.round, self._names.frozen)
         found = dict(self._clients.map(broadcast, tasks))
-        return [found[k] if k == u else found[k]._replace(example=None) for u, k in enumerate(ids)]
+        pairs = zip(asked, ids, strict=True)
+        return [found[k] if k == u else found[k]._replace(example=None) for u, k in pairs]
 
     def alpha(self, state: State) -> Alpha | None:
         """The weights that gave the ST users their BN_a, if any did."""

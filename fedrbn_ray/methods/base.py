@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from fedrbn_ray.attacks.objectives import CrossEntropy
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.config.values import limit
+from fedrbn_ray.methods.aggregators import RULES
 from fedrbn_ray.methods.losses import (
     adversarial_loss,
     mart_loss,
@@ -16,6 +17,7 @@ from fedrbn_ray.methods.losses import (
     trades_loss,
     trades_objective,
 )
+from fedrbn_ray.methods.robust_aggregation import robust_aggregate
 from fedrbn_ray.methods.views import ByUser, ServerRound, Step, Updates, UserInfo, UserRound
 from fedrbn_ray.models.arrays import Tensors
 from fedrbn_ray.utils.errors import InputError
@@ -145,7 +147,8 @@ class Method:
         """Combines the users' updates, and returns every shared tensor. The default is what
         `--aggregator` names, which is their weighted mean, `updates.mean`, unless given.
         """
-        name = self.settings.aggregator
+        if (name := self.settings.aggregator) in RULES:
+            return robust_aggregate(self.settings, server, updates)
         return updates.mean if name == "mean" else cast(Tensors, load(name)(server, updates))
 
     def server_update(self, server: ServerRound, aggregated: Tensors) -> Tensors:

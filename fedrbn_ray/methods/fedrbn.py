@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedrbn_ray.methods.base import Method, Passes
+from fedrbn_ray.methods.robust_propagation import clipped_median
 from fedrbn_ray.methods.views import ByUser, ServerRound, Step
 from fedrbn_ray.models.arrays import Arrays, Tensors
 from fedrbn_ray.models.kernels.row_blocks import by_rows
@@ -27,7 +28,8 @@ class Propagation(Method):
 
     def propagate(self, server: ServerRound, sources: ByUser, targets: ByUser) -> ByUser:
         """Gives each ST user a mixture of the AT users' BN_a. The weights α are the softmax of
-        `bn_similarity` at `--temperature`, or equal under `--weights uniform`.
+        `bn_similarity` at `--temperature`, or equal under `--weights uniform`. Under
+        `--propagation robust`, it gives their clipped median instead.
         """
         rows = transferred(self, server, sources, targets)
         by_user = zip(targets, zip(*rows.values(), strict=True), strict=False)
@@ -96,6 +98,12 @@ def transferred(
     """BN_a, with a row for each target."""
     if not (method.propagates and sources and targets):
         return {}
+    if method.settings.propagation == "robust":
+        layers, first = server.bn_layers, sources[min(sources)]
+        theirs = _stacked(sources, layers, "clean") | _stacked(sources, layers, "adv")
+        own = _stacked(targets, layers, "clean")
+        rows = (item for layer in layers for item in clipped_median(theirs, own, layer).items())
+        return {name: each.to(_dtype(first[name])) for name, each in rows}
     if method.settings.weights != "cosine":
         alpha = _uniform(sources, targets)
     else:

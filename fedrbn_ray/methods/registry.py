@@ -155,10 +155,10 @@ def make_method(settings: Settings) -> Method:
 
 
 def show_mixing_settings(method: Method, settings: Settings) -> None:
-    """Lets `propagate` read `weights` and `temperature`. No other hook may, since sweeps merge the
-    trials in which FedRBN's propagation ignores them."""
+    """Lets `propagate` read the settings of FedRBN's. No other hook may, since sweeps merge the
+    trials in which it ignores them."""
     if method.propagates:
-        reads = [*method.reads, "weights", "temperature"]
+        reads = [*method.reads, "propagation", "weights", "temperature"]
         method.settings = _Declared.of(settings, reads)
 
 
@@ -172,8 +172,11 @@ def unread_settings(method: Method, settings: Settings) -> set[str]:
     if method.dual_bn:
         read.add("test_bn")
     if method.propagates:
-        mixes = settings.weights == "cosine" or not mixes_as_fedrbn(method)
-        read |= {"weights", "temperature"} if mixes else {"weights"}
+        read |= {"propagation", "weights", "temperature"}
+    if mixes_as_fedrbn(method) and settings.propagation == "robust":
+        read -= {"weights", "temperature"} - set(method.reads)
+    elif mixes_as_fedrbn(method) and settings.weights != "cosine":
+        read -= {"temperature"} - set(method.reads)
     return set(Settings.names("method")) - read
 
 

@@ -202,13 +202,13 @@ class Updates:
     """The mean of their shared tensors, with those weights."""
     extras: Sequence[Tensors]
     """What `end_user_round` returned for each of them."""
-    _models: Sequence[Tensors] | None
+    _models: Sequence[Arrays] | None
 
-    @property
+    @cached_property
     def models(self) -> Sequence[Tensors]:
         """Each user's shared tensors after training, which may be huge or not finite. An
         aggregator gets them, and a method if it sets `needs_models`.
         """
         if self._models is None:
             raise InputError("to read updates.models, a method must have needs_models = True")
-        return self._models
+        return [to_tensors(model) for model in self._models]

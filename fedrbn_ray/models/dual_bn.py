@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 Statistics = Literal["clean", "adv"]
+STATISTICS = (".clean_mean", ".clean_var", ".adv_mean", ".adv_var")  # How their names end.
 
 
 class DualBN:

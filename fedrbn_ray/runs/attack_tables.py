@@ -44,10 +44,7 @@ class Evaluations:
     def __init__(self, run: RunFolder, jobs: Iterable[Job]) -> None:
         self._run, jobs = run, [job for job in jobs if job.finished]
         self._models = {each[0].target: each for each in grouped(jobs, lambda job: job.target)}
-        # Scores are those of the users who trained. Unseen ones have columns of their own.
-        self._seen = {
-            job: job.of_users(range(run.trials[job.target.trial]["users"])) for job in jobs
-        }
+        self._seen = {job: self._scored(job) for job in jobs}
         self._signs = {
             target: [*signs_of_masking([self._seen[job] for job in each])]
             for target, each in self._models.items()
@@ -55,8 +52,14 @@ class Evaluations:
         for target, each in self._models.items():
             for own in self._own_tests(target):
                 each.append(own)
-                self._seen[own] = own.of_users(range(run.trials[target.trial]["users"]))
+                self._seen[own] = self._scored(own)
         self._rows = {job: self._row(job) for job in jobs}
+
+    def _scored(self, job: Job) -> Job:
+        """Returns the part of the honest users who trained. Unseen ones have their own columns."""
+        users = self._run.tested[job.target.trial].users
+        scored = (row for row in users if row["role"] != "unseen" and not row.get("malicious"))
+        return job.of_users(sorted({row["user"] for row in scored}))
 
     def _own_tests(self, target: Target) -> list[Job]:
         """Returns the run's own attacks, without which the worst case could lie above its RA."""
@@ -103,18 +106,20 @@ class Evaluations:
         )
 
     def _row(self, whole: Job) -> Row:
-        job = self._seen[whole]
-        unseen = whole.of_users(range(job.users, whole.users))
+        job, trained = self._seen[whole], self._run.trials[whole.target.trial]["users"]
+        unseen = whole.of_users(range(trained, whole.users))
         sa, warnings = accuracy(job.clean), [*sorted(job.warnings), *self._signs[job.target]]
         result = self._run.tested[job.target.trial].of_bn(job.target.test_bn)
         before = result["sa"] if result and job.samples == "all" else sa
         if abs(sa - before) > _SA_DRIFT:
             warnings.append(f"SA was {before:.1f} in the run, so this is another model")
         rivals = within(whole, self._models[job.target])
-        sharing = users_per_test_set(self._run.settings(job.target.trial), job.users)
+        sharing = users_per_test_set(self._run.settings(job.target.trial), trained)
+        # Users who share a test set follow each other, and it counts once.
+        images = {user // sharing: len(flags) for user, flags in job.attacked.items()}
         names = {attack_text(self._identity(each)) for each in rivals}
         return self._identity(job) | {
-            "images": sum(map(len, job.attacked.values())) // sharing,
+            "images": sum(images.values()),
             "ra": accuracy(job.attacked),
             "sa": sa,
             "worst_ra": accuracy(worst_case(job, [self._seen[each] for each in rivals])),
@@ -132,5 +137,6 @@ class Evaluations:
             | {name: users[user][name] for name in ("user", "domain", "role")}
             | {"images": len(worst[user]), "ra": percent(job.attacked[user])}
             | {"sa": percent(job.clean[user]), "worst_ra": percent(worst[user])}
+            | {"malicious": bool(users[user].get("malicious"))}
             for user in sorted(worst)
         ]

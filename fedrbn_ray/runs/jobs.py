@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -57,7 +58,7 @@ class Job:
     def finished(self) -> bool:
         return len(self.attacked) == self.users
 
-    def of_users(self, users: range) -> "Job":
+    def of_users(self, users: Sequence[int]) -> "Job":
         clean, attacked = ({k: flags[k] for k in users} for flags in (self.clean, self.attacked))
         return replace(self, users=len(users), clean=clean, attacked=attacked)
 

@@ -39,11 +39,11 @@ _RESULTS = """ra sa val_ra val_sa macs paper_macs users at_users tested_round te
     lr_schedule momentum weight_decay"""
 _ROUNDS = "round train_seconds clean_loss adv_loss calibration_loss val_ra val_sa epoch_seconds"
 _SCORES = "unseen_users unseen_ra unseen_sa worst_ra unseen_worst_ra balanced_ra balanced_sa"
-_SCORES += " majority_sa"
+_SCORES += " majority_sa malicious_users asr"
 _ATTACK = "attack norm epsilon steps step_size restarts threat_model test_bn test_samples code"
 _OPTIONS = "attack_start source corruption severity"
 _ATTACKED = f"{_ATTACK} images ra sa worst_ra worst_of warnings {_OPTIONS} unseen_ra unseen_sa"
-_ATTACKED_USER = f"{_ATTACK} user domain role images ra sa worst_ra {_OPTIONS}"
+_ATTACKED_USER = f"{_ATTACK} user domain role images ra sa worst_ra {_OPTIONS} malicious"
 COLUMNS = {
     RESULTS: list(dict.fromkeys([*KEY, *_RESULTS.split(), *Settings.names(), *_SCORES.split()])),
     ROUNDS: [*KEY, *_ROUNDS.split()],

@@ -50,10 +50,11 @@ def identity(settings: Mapping[str, Any]) -> str:
     )
 
 
-def with_later_settings(read: Mapping[str, Any]) -> dict[str, Any]:
+def with_later_settings(read: Mapping[str, Any], propagates: bool = False) -> dict[str, Any]:
     """Completes a point or a row of results, where a setting that is not read is None."""
     lacking = (name for name in _LATER_SETTINGS if name not in read)
     unread = switched_off(_DEFAULTS | {"method": read["method"]}) | set(Settings.names("method"))
+    unread -= {"propagation"} if propagates or read["weights"] else set()
     return {**read} | {name: None if name in unread else _DEFAULTS[name] for name in lacking}
 
 

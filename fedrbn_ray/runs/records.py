@@ -31,6 +31,8 @@ class Trial:
     users: int
     at_users: int
     unseen_users: int = 0  # Besides `users`.
+    malicious_users: int = 0  # Among them.
+    model_copies: int = 0  # How often the server holds a round's models, if it needs them.
     cost: RoundCost
     footprint: Footprint
     extendable: bool  # Its first rounds do not depend on how many there are.

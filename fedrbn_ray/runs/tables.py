@@ -43,7 +43,9 @@ def _for_every_point(row: Row, points: Sequence[Any]) -> Iterator[Row]:
     if not row["at_domains"]:  # Nobody is AT.
         merged = [name for name in merged if name != "at_domains"]
     for values in dict.fromkeys(tuple(each[name] for name in merged) for each in asked or [row]):
-        yield with_later_settings(row) | dict(zip(merged, values, strict=True))
+        yield with_later_settings(row, any(each["propagation"] for each in asked)) | dict(
+            zip(merged, values, strict=True)
+        )
 
 
 def user_rows(trials: Iterable[str], results: Mapping[str, Result]) -> list[Row]:

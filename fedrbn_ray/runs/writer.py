@@ -200,6 +200,7 @@ def _score_rows(trial: Trial, report: Finished, actors: list[Placement]) -> Iter
     macs, paper_macs = report.counted_macs or (trial.macs, trial.cost.paper_macs)
     common = {"trial": trial.name, **trial.effective, "macs": macs, "paper_macs": paper_macs}
     common |= {"users": trial.users, "at_users": trial.at_users, "unseen_users": trial.unseen_users}
+    common["malicious_users"] = trial.malicious_users
     common |= {"tested_round": report.round, "notes": "; ".join(notes)}
     for bn, tested in report.tests.items():
         scores = score_columns("val", tested.val) | score_columns("unseen", tested.unseen)

@@ -44,13 +44,17 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def as_in_a_new_process() -> Iterator[None]:
-    """A notebook's switches must not change a result, nor a run the notebook's later draws."""
+def generators_restored() -> Iterator[None]:
     with ExitStack() as stack:
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())
-        stack.enter_context(signals_restored())
-        stack.enter_context(default_switches())
+        yield
+
+
+@contextmanager
+def as_in_a_new_process() -> Iterator[None]:
+    """A notebook's switches must not change a result, nor a run the notebook's later draws."""
+    with generators_restored(), signals_restored(), default_switches():
         yield

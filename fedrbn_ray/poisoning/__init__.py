@@ -1,0 +1,1 @@
+"""What malicious users do in training. Each attack is a subclass of `Poisoning`."""
