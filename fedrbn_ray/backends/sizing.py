@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -89,15 +89,12 @@ def round_bytes(trial: Trial, ray: bool) -> int:
 
 
 def check_memory(nodes: Sequence[Node], trials: Sequence[Trial], ray: bool) -> None:
-    most, largest = (
-        max(node.memory for node in nodes),
-        max(trials, key=partial(round_bytes, ray=ray)),
-    )
-    if (needed := round_bytes(largest, ray)) > most:
-        fewer = limit(largest.settings.users_per_round, largest.users) * most // needed
+    most = max(node.memory for node in nodes)
+    for trial in (trial for trial in trials if round_bytes(trial, ray) > most):
         raise InputError(
-            f"{largest.name} needs each user's model, which takes {needed / 1e9:,.1f} GB in a round, "
-            f"and the memory is {most / 1e9:,.1f} GB; lower users_per_round to under {fewer + 1}"
+            f"{trial.name} needs each user's model, which takes "
+            f"{round_bytes(trial, ray) / 1e9:,.1f} GB in a round, and the memory is "
+            f"{most / 1e9:,.1f} GB; lower users_per_round"
         )
 
 
