@@ -36,6 +36,7 @@ nav:
       - Use your data: data.md
       - Use your model: models.md
       - Run stronger attacks: evaluating.md
+      - Add malicious users: poisoning.md
       - Make tables and figures: reports.md
       - Work in Python: python.md
       - Resume, and use a cluster: clusters.md

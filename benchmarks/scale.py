@@ -20,6 +20,14 @@ _MEMORY: dict[str, dict[str, Any]] = {
     "digit-net, 2 of 20 users a round, 6 rounds": _FEW | {"rounds": 6},
     "digit-net, 2 of 20 users a round, 36 rounds": _FEW | {"rounds": 36},
 }
+_SAMPLED = _DIGIT_NET | {"users_per_domain": 100, "users_per_round": 50, "malicious_ratio": 0.2}
+_SAMPLED |= {"max_test": 100, "eval_attack_steps": 1, "rounds": 3}
+_DEFENDED: dict[str, dict[str, Any]] = {
+    "mean": {},
+    "median": {"aggregator": "median"},
+    "multi-krum": {"aggregator": "multi-krum"},
+    "multi-krum, under alie": {"aggregator": "multi-krum", "poisoning": "alie"},
+}
 
 
 def _time_per_user(counts: list[int]) -> None:
@@ -50,14 +58,24 @@ def _memory() -> None:
             print(f"{name}: {product(Job(settings), Path(folder)).peak_bytes / 1e9:.2f} GB")
 
 
+def _robust() -> None:
+    print("500 users of digit-net, with 50 in each round, and a fifth malicious")
+    for name, settings in _DEFENDED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = product(Job(_SAMPLED | settings), Path(folder))
+        print(f"{name}: {outcome.round_seconds:.1f} s a round, {outcome.peak_bytes / 1e9:.1f} GB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.scale", description=__doc__)
-    parser.add_argument("--only", choices=("time", "memory"), help="default: both")
+    parser.add_argument("--only", choices=("time", "memory", "robust"), help="default: all")
     only = parser.parse_args().only
-    if only != "memory":
+    if only in (None, "time"):
         _time_per_user([50, 500, 5000])
-    if only != "time":
+    if only in (None, "memory"):
         _memory()
+    if only in (None, "robust"):
+        _robust()
 
 
 if __name__ == "__main__":

@@ -90,6 +90,21 @@ def test_photos_and_the_papers_other_settings_give_the_algorithms_own_numbers(ph
     assert len(table(tmp_path / "out", "results")) == 5
 
 
+@pytest.mark.slow
+def test_poisoning_and_its_defences_give_the_algorithms_own_numbers(digits, tmp_path):
+    (tmp_path / "space.yaml").write_text(
+        "malicious_ratio: 0.25\nat_ratio: 0.5\nimage_size: 8\ngrids:\n"
+        "- {poisoning: bn-adaptive, propagation: robust, aggregator: multi-krum}\n"
+        "- {poisoning: alie, method: fatavg, aggregator: clipped-mean, update_noise: 0.01}\n"
+        "- {poisoning: [model-replacement, non-finite]}\n"
+        f"- {{poisoning: '{ROOT}/examples/own_poisoning.py:Noise', users_per_round: 5}}"
+    )
+    flags = ["--space", "space.yaml", "--data", digits, *TINY, "--actors", 2, "--out", "out"]
+    succeed(command("tune", *flags), tmp_path)
+    check_against_one_process(tmp_path / "out")
+    assert len(table(tmp_path / "out", "results")) == 5
+
+
 LOGICAL_GPU_NODE = """
 import sys
 from fedrbn_ray.backends.ray.cluster import start_local
