@@ -24,13 +24,21 @@ def run_on_folders(
             "the first rows minus the second, with intervals, as in fedrbn fatbn; may be repeated"
         )
         parser.add_argument("--compare", metavar=("ROWS", "ROWS"), help=about, **pair)
+    about = "keep the rows with this setting, or that do not read it; may be repeated"
+    parser.add_argument("--where", metavar="KEY=VALUE", action="append", default=[], help=about)
+    if not figure and table in ("", "grid"):
+        about = "the settings down the grid, joined by commas; any others that vary are added"
+        parser.add_argument("--rows", metavar="KEYS", default="", help=about)
+        about = "the settings across the grid, joined by commas"
+        parser.add_argument("--columns", metavar="KEYS", default="", help=about)
     about = "average over the versions of your own code, initial weights and partitions"
     parser.add_argument("--same-code", action="store_true", help=about)
     arguments = parser.parse_args(argv)
     from fedrbn_ray.reporting import commands  # Late, for a quick --help.
+    from fedrbn_ray.reporting.results import Options, gather
 
-    compared = getattr(arguments, "compare", [])
-    results = commands.read(arguments.folders, arguments.name, compared, arguments.same_code)
+    options = {name: value for name, value in vars(arguments).items() if name in Options._fields}
+    results = gather(arguments.folders, **options)
     if table:
         commands.one_table(results, table, arguments.format)
     elif figure:

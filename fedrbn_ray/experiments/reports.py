@@ -28,12 +28,11 @@ class ReportKeeper(Observer):
         """Makes the report with its last options, if the run had one. Returns whether it did."""
         if not (always or REPORT_FILES in self._store.names()):
             return False
-        from fedrbn_ray.reporting.commands import read
-        from fedrbn_ray.reporting.report import last_options, write_report
+        from fedrbn_ray.reporting.report import gather_as_before, write_report
 
         is_first = self._store.read(REPORT_OPTIONS) is None
         try:
-            warnings = write_report(read(*last_options(self._out, self._store)))
+            warnings = write_report(gather_as_before(self._out, self._store))
         except InputError as error:
             if is_first:
                 raise

@@ -172,9 +172,11 @@ def _claim(
 def _print_results(out: str, shown: str, space: Space | None, has_log: bool) -> None:
     console = make_console()
     console.print()
-    papers = [kind for kind in ("benchmark", "ablation") if space and space.name == kind]
+    papers = [space.name] if space and space.name in ("benchmark", "ablation") else []
     results = gather([out])
-    print_tables(console, results, ["summary", *papers, *(["unseen"] if space else [])])
+    print_tables(
+        console, results, ["summary", *(papers or ["grid"]), *(["unseen"] if space else [])]
+    )
     for kind in papers:
         if TABLES["summary"](results) and not TABLES[kind](results):
             console.print(f"No {kind} table: these are not the paper's AT settings and test BNs.")

@@ -51,7 +51,7 @@ def print_attacks(console: Console, rows: Sequence[Row], checks: Sequence[Row]) 
 def epsilon_figure(checks: Sequence[Row]) -> bytes | None:
     if not (curves := _curves(checks)):
         return None
-    figure, axes = panels({"ra": SCORES["ra"]}, "ε, in grey levels (1/255)")
+    figure, (axes,) = panels({"ra": SCORES["ra"]}, "ε, in grey levels (1/255)")
     for place, (name, curve) in enumerate(list(curves.items())[:_MOST_CURVES]):
         style = {"color": look(place).colour, "marker": look(place).marker, "label": name}
         radii = sorted(curve.keys() - {HUGE_EPSILON})

@@ -1,4 +1,4 @@
-"""Rows that the user chooses with words such as `fedrbn lambda=0.5`, to name or to compare."""
+"""Rows that the user chooses with words such as `fedrbn lambda=0.5`, to keep, name or compare."""
 
 import math
 import shlex
@@ -12,7 +12,6 @@ from fedrbn_ray.config.values import parse_real
 from fedrbn_ray.config.wording import value_text
 from fedrbn_ray.reporting.configurations import Configuration, Name, varied
 from fedrbn_ray.reporting.labels import SYMBOLS, method_name
-from fedrbn_ray.reporting.results import Results
 from fedrbn_ray.utils.errors import InputError, unknown
 from fedrbn_ray.utils.text import listed
 
@@ -36,14 +35,11 @@ def choose(configs: Sequence[Configuration], words: str, flag: str) -> Chosen:
         terms = []
     if not terms:
         raise InputError(f"{flag} cannot read {words!r}; write a row as in 'fedrbn lambda=0.5'")
-    found, known, fixed = list(configs), configs[0].settings, set()
+    found, fixed = list(configs), set()
     for key, is_setting, value in terms:
         if not is_setting:
             key, value = "method", key
-        key = _BY_SYMBOL.get(key) or plain_key(key)
-        if (key := key if key in known or OWN + key not in known else OWN + key) not in known:
-            advice = f"the rows differ in {listed(varied(configs)) or 'nothing'}"
-            raise InputError(f"{flag} has an {unknown('setting', key, known, advice)}")
+        key = setting_named(configs, key, flag)
         there = dict.fromkeys(
             value_text(key, c.settings[key]) for c in found if c.settings[key] is not None
         )
@@ -52,6 +48,30 @@ def choose(configs: Sequence[Configuration], words: str, flag: str) -> Chosen:
             raise InputError(f"{flag} {words!r} fits no row with the {key} {value}; {have}")
         fixed.add(key)
     return Chosen(found, frozenset(fixed))
+
+
+def setting_named(configs: Sequence[Configuration], typed: str, flag: str) -> str:
+    key, known = _BY_SYMBOL.get(typed) or plain_key(typed), configs[0].settings
+    if (key := key if key in known or OWN + key not in known else OWN + key) not in known:
+        if key == "seed":
+            raise InputError(f"{flag} cannot take the seed, as a row holds all of its seeds")
+        advice = f"the rows differ in {listed(varied(configs)) or 'nothing'}"
+        raise InputError(f"{flag} has an {unknown('setting', key, known, advice)}")
+    return key
+
+
+def kept(configs: Sequence[Configuration], where: Sequence[str]) -> set[Configuration]:
+    """Returns the rows that have one of the values given for each setting, or do not read it."""
+    fitting: dict[str, set[Configuration]] = {}
+    for term in where:
+        if "=" not in term:
+            raise InputError(f"--where is {term!r}, but must be KEY=VALUE, as in method=fedrbn")
+        found, (key,) = choose(configs, shlex.quote(term), "--where")
+        fitting.setdefault(key, set()).update(found)
+    rows = {c for c in configs if all(c in f or c.settings[k] is None for k, f in fitting.items())}
+    if not all(each & rows for each in fitting.values()):
+        raise InputError(f"--where fits no row with all of {listed(where)}")
+    return rows
 
 
 def _is(key: str, value: Any, typed: str) -> bool:
@@ -66,17 +86,17 @@ def _is(key: str, value: Any, typed: str) -> bool:
     return value is not None and str(value) in (typed, typed.title())
 
 
-def give_names(results: Results, names: Pairs) -> None:
+def give_names(configs: list[Configuration], names: Pairs) -> None:
     """Named rows come first, in the order of their names. Of two, the more exact one counts."""
-    chosen = [choose(results.configs, words, "--name") for words, _ in names]
+    chosen = [choose(configs, words, "--name") for words, _ in names]
     for place in sorted(range(len(names)), key=lambda k: len(chosen[k].settings)):
         if not (text := names[place][1].strip()):
             raise InputError(f"--name {names[place][0]!r} has an empty name")
         for config in chosen[place].configs:
             config.name = Name(text, chosen[place].settings, place)
-    results.configs.sort(key=lambda config: config.name.place if config.name else len(names))
+    configs.sort(key=lambda config: config.name.place if config.name else len(names))
     taken: dict[object, Configuration] = {}
-    for config in results.configs:
+    for config in configs:
         if config.name:
             told = {"method", *config.name.stands_for}
             rest = (value for name, value in config.settings.items() if name not in told)

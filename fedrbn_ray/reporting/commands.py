@@ -1,29 +1,14 @@
 """What `report` and the scripts in analysis/ do with some run folders."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
-
-from fedrbn_ray.reporting.choosing import Pairs, give_names
 from fedrbn_ray.reporting.figures.fonts import font_warnings
 from fedrbn_ray.reporting.report import picture_files, pictures_of, replace_files, write_report
-from fedrbn_ray.reporting.results import Results, gather
+from fedrbn_ray.reporting.results import Results
 from fedrbn_ray.reporting.tables.kinds import TABLES, print_tables, table_text
 from fedrbn_ray.runs.layout import REPORT, REPORT_FILES
 from fedrbn_ray.runs.store import Folder
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.terminal import make_console
 from fedrbn_ray.utils.text import printable
-
-
-def read(
-    folders: Sequence[str | Path], names: Pairs, compared: Pairs, same_code: bool = False
-) -> Results:
-    results = replace(
-        gather(folders, same_code), compared=compared, names=names, same_code=same_code
-    )
-    give_names(results, names)
-    return results
 
 
 def report(results: Results) -> None:

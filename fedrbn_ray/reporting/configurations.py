@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from math import isfinite, nan
+from math import isfinite
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from fedrbn_ray.utils.grouping import grouped
 
 AT_SETTING = ("at_ratio", "at_domains")
 MEASURES = {"ra": "RA", "worst_ra": "worst RA", "sa": "SA"}  # By column.
+ASR = {"asr": "ASR"}  # The one score of ours where lower is better.
 
 _jobs_of = lru_cache(8)(stored_jobs)
 
@@ -58,6 +59,9 @@ class SeedResult:
     def settings(self) -> Settings:
         return self.run.settings(self.trial)
 
+    def has(self, column: str) -> bool:
+        return bool(pd.notna(self.result.get(column)))
+
     @property
     def has_alpha(self) -> bool:
         return self.run.has_alpha(self.trial)
@@ -68,12 +72,16 @@ class SeedResult:
 
     @cached_property
     def users(self) -> pd.DataFrame:
+        """Gives malicious users a role of their own, so that no score by role counts them."""
         users = self.run.users[self.run.users["trial"] == self.trial]
-        return users[users["test_bn"].fillna("") == (self.test_bn or "")]
+        users = users[users["test_bn"].fillna("") == (self.test_bn or "")]
+        malicious = users.reindex(columns=["malicious"])["malicious"].eq(True)
+        return users.assign(role=users["role"].mask(malicious, "malicious"))
 
     @property
-    def trained_users(self) -> pd.DataFrame:
-        return self.users[self.users["role"] != "unseen"]
+    def scored_users(self) -> pd.DataFrame:
+        """Returns the honest users who trained, whose mean is the trial's score."""
+        return self.users[self.users["role"].isin(["AT", "ST"])]
 
     @cached_property
     def by_domain_and_role(self) -> dict[Any, Any]:
@@ -133,14 +141,16 @@ class Configuration:
         return [outcome for _, outcome in sorted(self.by_seed.items()) if outcome.result]
 
     def spread(self, column: str) -> Spread | None:
-        """Returns the spread over the seeds that have this column."""
-        values = (outcome.result.get(column, nan) for outcome in self.finished)
-        return Spread.of([value for value in values if pd.notna(value)], self.has_metric(column))
+        return self.spread_of(column, (seed.result.get(column) for seed in self.finished))
 
     def role_spread(self, domain: str, role: str, column: str) -> Spread | None:
         """Returns the spread of the mean over a domain's users of that kind."""
         means = (seed.by_domain_and_role.get((domain, role), {}) for seed in self.finished)
-        return Spread.of([each.get(column, nan) for each in means], self.has_metric(column))
+        return self.spread_of(column, (each.get(column) for each in means))
+
+    def spread_of(self, column: str, values: Iterable[Any]) -> Spread | None:
+        """Returns the spread over the seeds that have a value."""
+        return Spread.of([value for value in values if pd.notna(value)], self.has_metric(column))
 
     @property
     def metrics(self) -> list[str]:
@@ -153,7 +163,7 @@ class Configuration:
     def only_guesses(self) -> bool:
         """Returns whether always giving the commonest class would score as well."""
         sa, majority = self.spread("sa"), self.spread("majority_sa")
-        return bool(sa and majority and sa.mean <= majority.mean + 1e-9)
+        return bool(sa and sa.mean <= (majority.mean if majority else 0) + 1e-9)
 
     @property
     def imbalanced(self) -> bool:
@@ -169,6 +179,12 @@ class Configuration:
     @property
     def attack(self) -> Attack:
         return scoring_attack(self.settings)
+
+    @property
+    def malicious(self) -> tuple[float, str] | None:
+        """Returns the share and the role of the malicious users, if there are any."""
+        ratio, role = self.values(("malicious_ratio", "malicious_role"))
+        return (ratio, role) if ratio else None
 
     @property
     def demoting_budgets(self) -> str | None:
@@ -224,6 +240,11 @@ def measures(configs: Sequence[Configuration]) -> dict[str, str]:
     known = any(config.spread("worst_ra") for config in configs)
     ours = {name: text for name, text in MEASURES.items() if known or name != "worst_ra"}
     return ours | {name: name for config in configs for name in config.metrics}
+
+
+def asr_of(configs: Iterable[Configuration]) -> dict[str, str]:
+    """Returns ASR's heading by its column, if any of them met a backdoor. No user has their own."""
+    return ASR if any(config.spread("asr") for config in configs) else {}
 
 
 def varied(configs: Sequence[Configuration]) -> list[str]:

@@ -20,7 +20,7 @@ const fixed = (value) => (value % 1 === 0.25 ? value - 0.01 : value).toFixed(1);
 function scoreText(name, value) {
   if (value === undefined) return "-";
   if (name === "MACs") return value.toExponential(2).replace("+", "");
-  return /\b[RS]A$/.test(name) ? fixed(value) : value.toPrecision(4);
+  return /\b([RS]A|ASR)$/.test(name) ? fixed(value) : value.toPrecision(4);
 }
 
 function signed(value) {
@@ -155,7 +155,7 @@ function overview() {
       data.scores.map((name) => line(
         name,
         chosen.map((trial) => scoreText(name, trial.scores[name])),
-        b && /\b[RS]A$/.test(name) ? signed(a.scores[name] - b.scores[name]) : "",
+        b && /\b([RS]A|ASR)$/.test(name) ? signed(a.scores[name] - b.scores[name]) : "",
       )),
       line("tested round", chosen.map((trial) => String(trial.testedRound ?? "-"))),
     ),
@@ -214,7 +214,8 @@ function compare() {
   const panel = document.getElementById("comparison");
   if (!chosen.length) return panel.replaceChildren();
   const curves = Object.keys(chosen[0].curves).map((name) => plot(name, "round", chosen.map((t) => t.curves[name]), true));
-  const byUser = ["RA", "SA"].map((name, k) => plot(`test ${name}`, "user", chosen.map((t) => t.users.map((u) => [u[0], u[3 + k]]))));
+  const honest = chosen.map((trial) => trial.users.filter(([, , role]) => role !== "malicious"));
+  const byUser = ["RA", "SA"].map((name, k) => plot(`test ${name}`, "user", honest.map((users) => users.map((u) => [u[0], u[3 + k]]))));
   panel.replaceChildren(
     ...chosen.map((trial, side) => html("p", { class: `key ${SIDES[side]}` },
       `${side ? "○ ╌" : "● ─"} ${SIDES[side]}: ${data.severalRuns ? `${trial.run}/` : ""}${trial.name}`)),

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedrbn_ray.config.wording import value_text
 from fedrbn_ray.reporting.configurations import (
+    ASR,
     MEASURES,
     Configuration,
     SeedResult,
@@ -16,8 +17,9 @@ from fedrbn_ray.reporting.configurations import (
 from fedrbn_ray.reporting.labels import method_text, model_text
 from fedrbn_ray.reporting.results import Results
 
-_CURVES = {"val_ra": "validation RA", "val_sa": "validation SA", "clean_loss": "clean loss"}
-_SCORES = MEASURES | {"val_ra": "val RA", "val_sa": "val SA"}
+_CURVES = {"val_ra": "validation RA", "val_sa": "validation SA", "val_asr": "validation ASR"}
+_CURVES["clean_loss"] = "clean loss"
+_SCORES = MEASURES | ASR | {"val_ra": "val RA", "val_sa": "val SA"}
 _SCORES |= {"unseen_ra": "unseen RA", "unseen_sa": "unseen SA", "macs": "MACs"}
 
 
@@ -58,7 +60,7 @@ def _trial(config: Configuration, number: int, seed: SeedResult, pictures: dict[
         "scores": {text: value for text, value in scores if math.isfinite(value)},
         "testedRound": seed.result.get("tested_round"),
         "curves": {
-            text: _points(zip(rounds["round"], rounds[name], strict=True))
+            text: _points(zip(rounds["round"], rounds.get(name, ()), strict=False))
             for name, text in _CURVES.items()
         },
         "users": users.to_numpy().tolist() if seed.result else [],

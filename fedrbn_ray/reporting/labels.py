@@ -30,8 +30,9 @@ _METHODS = {
     "fedrbn-own": "FedRBN-own",
 }
 WORST_RA = "Worst RA: right when clean, under RA's attack, and under one on the nearest classes."
+ASR_NOTE = "ASR: the backdoor's success rate in percent, where lower is better."
 GUESS = "†"
-ROLES = ("AT", "ST", "unseen")
+ROLES = ("AT", "ST", "unseen", "malicious")
 SYMBOLS = {"lambda": "λ", "temperature": "T", "epsilon": "ε", "prox_mu": "μ"}
 
 
@@ -53,10 +54,11 @@ def setting_texts(config: Configuration, names: Collection[str]) -> list[str]:
 
 
 def variant_names(
-    configs: Sequence[Configuration], besides: Collection[str] = ()
+    configs: Sequence[Configuration], besides: Collection[str] = (), told: Collection[str] = ()
 ) -> dict[Configuration, str]:
-    """Names each configuration by its method and whatever else differs, except who is AT."""
-    names = {"lambda", *varied(configs)} - set(besides)
+    """Names each configuration by its method and whatever else differs, except who is AT, the
+    settings of an axis (`besides`) and those that are `told` elsewhere."""
+    names = {"lambda", *varied(configs)} - {*besides, *told}
     found: dict[Configuration, str] = {}
     for same in grouped(configs, lambda config: config.name):
         lone = {"lambda"} if same[0].name and "lambda" not in varied(same) else set()
@@ -196,7 +198,7 @@ def caveats(configs: Sequence[Configuration]) -> list[str]:
         if c.only_guesses and (majority := c.spread("majority_sa"))
     ]
     note = f"{GUESS} No better than always giving the commonest class, whose SA is in brackets: "
-    on_guesses = [f"{note}{listed([*dict.fromkeys(guesses)], 6)}."] if guesses else []
+    on_guesses = [f"{note}{listed([*dict.fromkeys(guesses)], 3)}."] if guesses else []
     return on_guesses + _threat_notes(configs)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fedrbn_ray.config.attack import REACH
 from fedrbn_ray.config.schema import ONLY_IF, OWN, Settings
 from fedrbn_ray.config.wording import scoring_text, value_text
-from fedrbn_ray.reporting.configurations import Configuration, measures
+from fedrbn_ray.reporting.configurations import Configuration, asr_of, measures
 from fedrbn_ray.reporting.labels import (
+    ASR_NOTE,
     at_place,
     at_text,
     caveats,
@@ -52,7 +53,7 @@ _AT_LOSSES = {
 
 def _either(texts: Iterable[object]) -> str:
     distinct = [*dict.fromkeys(map(str, texts))]
-    return listed(distinct, 7) if len(distinct) > 8 else joined(distinct, "or")
+    return listed(distinct, 11) if len(distinct) > 12 else joined(distinct, "or")
 
 
 def _count(texts: Iterable[object], noun: str) -> str:
@@ -94,8 +95,31 @@ def protocol_text(configs: Sequence[Configuration], spreads: bool, users: bool =
     who = f"; {_either(map(at_text, configs))}" if users else ""
     return (
         f"Network '{value('model')}', {_count([value('rounds')], 'round')}{who}. "
-        f"{_tested_round(configs)} " + ("One seed." if seeds == "1" else f"{seeds} seeds{meaning}.")
+        f"{threat_text(configs)}{_tested_round(configs)} "
+        + ("One seed." if seeds == "1" else f"{seeds} seeds{meaning}.")
     )
+
+
+def threat_text(configs: Sequence[Configuration]) -> str:
+    """Returns sentences on any malicious users and on the defence, each with a space after it."""
+    text, defence = "", _unusual(configs, [*Settings.names("defence"), "propagation"])
+    if poisoned := [config for config in configs if config.malicious]:
+        value, some = _Values(poisoned), "" if len(poisoned) == len(configs) else " in some rows"
+        roles = value("malicious_role", {"any": "all", "at": "the AT", "st": "the ST"})
+        shares = _either(f"{100 * config.settings['malicious_ratio']:g}%" for config in poisoned)
+        names = (name for name in Settings.names("poisoning") if not name.startswith("malicious"))
+        text = (
+            f"The seed makes {shares} of {roles} users malicious{some}, with "
+            f"{_unusual(poisoned, names) or 'no poisoning'}. "
+            "Scores and the choice of round count honest users only. "
+        )
+    return text + (f"Defence: {defence or 'none'}. " if poisoned or defence else "")
+
+
+def _unusual(configs: Sequence[Configuration], names: Iterable[str]) -> str:
+    """Lists those of the settings that are not the default throughout."""
+    odd = (n for n in names if {c.settings[n] for c in configs} - {None, _DEFAULTS[n]})
+    return "; ".join(f"{_words(name)} {_Values(configs)(name)}" for name in odd)
 
 
 def _tested_round(configs: Sequence[Configuration]) -> str:
@@ -124,7 +148,8 @@ def setup_text(configs: Sequence[Configuration]) -> str:
     ]
     sentences += [f"Other settings: {'; '.join(others)}."] if others else []
     said = (seed.result["notes"] for config in configs for seed in config.finished)
-    sentences += [f"In some runs, {n}." for n in dict.fromkeys(said) if isinstance(n, str)]
+    notes = dict.fromkeys(n for each in said if isinstance(each, str) for n in each.split("; "))
+    sentences += [f"In some runs, {note}." for note in notes]
     return " ".join([*sentences, _software(configs), *caveats(configs)])
 
 
@@ -138,7 +163,7 @@ def _data(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
     if changes := images_of(configs):
         yield f"The images are {changes}."
     value.told |= {"pool_images", "max_train", "max_val", "max_test"}
-    images = (n for seed in seeds for n in seed.trained_users["train_images"])
+    images = (n for seed in seeds for n in seed.scored_users["train_images"])
     yield (
         f"A domain is divided among {_count([value('users_per_domain')], 'user')}, who have "
         f"{_span(images)} training images each."
@@ -151,6 +176,9 @@ def _data(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
             f"{first.at_users} do so adversarially (AT users){where}."
         )
     value.told |= {"at_ratio", "at_domains"}
+    if threat := threat_text(configs):
+        yield threat.strip()
+    value.told |= {"malicious_ratio", "malicious_role", "poisoning", "aggregator"}
     turns = [c.settings["unseen_domains"] for c in configs if unseen_domains(c)]
     shares = [f"{c.settings['unseen_ratio']:.0%}" for c in configs if c.settings["unseen_ratio"]]
     value.told |= {"unseen_domains", "unseen_ratio"}
@@ -196,7 +224,9 @@ def _training(configs: Sequence[Configuration], value: _Values) -> Iterator[str]
 
 def _testing(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
     seeds = [seed for config in configs for seed in config.finished]
-    images = _span(n for seed in seeds for n in seed.users["test_images"])
+    images = _span(
+        n for seed in seeds for n in seed.users.query("role != 'malicious'")["test_images"]
+    )
     yield (
         f"Each user's model is tested on {value('test_set', _TEST_SETS)} ({images} a user), "
         f"clean (SA) and under {_either(scoring_text(config.attack) for config in configs)} (RA), "
@@ -207,6 +237,8 @@ def _testing(configs: Sequence[Configuration], value: _Values) -> Iterator[str]:
             "Worst RA counts the images that are right, and that survive both this attack and "
             "targeted PGD on the margin to each of their nearest classes."
         )
+    if asr_of(configs):
+        yield ASR_NOTE
     value.told |= {"eval_attack", "eval_attack_steps", "eval_step_size", "eval_epsilon"}
     value.told.add("eval_every")
     if every := [c.settings["eval_every"] for c in configs if c.settings["eval_every"]]:

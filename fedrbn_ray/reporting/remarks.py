@@ -15,6 +15,7 @@ from fedrbn_ray.utils.source import SOURCE
 from fedrbn_ray.utils.text import listed
 
 _some = partial(listed, most=6)
+_MOST_NOTES = 8  # Or they would not fit under a table.
 
 
 def remarks(
@@ -42,7 +43,8 @@ def _on_trials(runs: Sequence[StoredRun], configs: Sequence[Configuration]) -> l
         run = outcome.run
         trial, result = run.manifest["trials"][outcome.trial], run.tested.get(outcome.trial)
         if outcome.result and pd.notna(outcome.result["notes"]):
-            noted[outcome.result["notes"]].append(name)
+            for note in outcome.result["notes"].split("; "):
+                noted[note].append(name)
         if result and result.answers(trial):  # Or it stands until a resume has replaced it.
             continue
         if trial["status"] == "failed":
@@ -57,7 +59,8 @@ def _on_trials(runs: Sequence[StoredRun], configs: Sequence[Configuration]) -> l
     data_notes = (f"Note on the data: {note.partition(', such as ')[0]}." for note in said)
     return [
         *dict.fromkeys([*left_out, *data_notes]),
-        *(f"Note on {_some(names)}: {note}." for note, names in noted.items()),
+        *(f"Note on {listed(noted[note], 2)}: {note}." for note in [*noted][:_MOST_NOTES]),
+        *["The other notes are in results.csv."] * (len(noted) > _MOST_NOTES),
         *([f"Stopped early by ASHA, and so not tested: {_some(stopped)}"] if stopped else []),
         *failed,
         *([f"Unfinished: {_some(unfinished)}"] if unfinished else []),

@@ -14,7 +14,6 @@ from pathlib import Path
 import jinja2
 
 from fedrbn_ray.config.wording import value_text
-from fedrbn_ray.reporting.choosing import Pairs
 from fedrbn_ray.reporting.configurations import varied
 from fedrbn_ray.reporting.explorer import explorer_data
 from fedrbn_ray.reporting.figures import sweep_figures, trial_figures
@@ -22,7 +21,7 @@ from fedrbn_ray.reporting.figures.charts import Painter, Picture, paint
 from fedrbn_ray.reporting.figures.fonts import font_warnings
 from fedrbn_ray.reporting.labels import study_text
 from fedrbn_ray.reporting.protocol import setup_text
-from fedrbn_ray.reporting.results import Results
+from fedrbn_ray.reporting.results import Options, Results, gather
 from fedrbn_ray.reporting.tables.kinds import TABLES, WRITERS, table_text
 from fedrbn_ray.reporting.tables.latex import beyond_pdflatex, escape, figure_float
 from fedrbn_ray.reporting.tables.table import Table, escape_markdown
@@ -84,7 +83,7 @@ def write_report(results: Results) -> list[str]:
         files |= picture_files(kind, pictures[kind])
     store = results.runs[0].store
     beside = [_place(run.store, store) for run in results.runs[1:]]
-    _keep_options(store, beside, results.names, results.compared, results.same_code)
+    _keep_options(store, beside, results.options)
     replace_files(store, _KINDS, _SUFFIXES, files)
     warnings = font_warnings(results.configs)
     _write(store, REPORT, decoded(_html(results, tables, pictures, setups, warnings)).encode())
@@ -97,29 +96,26 @@ def write_report(results: Results) -> list[str]:
 def remove_report(store: Store) -> None:
     """Leaves the user's own files, and the options with which to make the report again."""
     if REPORT_FILES in store.names() and store.read(REPORT_OPTIONS) is None:
-        _keep_options(store, [], [], [], False)
+        _keep_options(store, [], Options())
     store.delete(REPORT)
     replace_files(store, _KINDS, _SUFFIXES, {})
 
 
-def last_options(out: str, store: Store) -> tuple[list[str], Pairs, Pairs, bool]:
-    """Returns the folders, `--name`, `--compare` and `--same-code` of the run's last report."""
-    if (content := store.read(REPORT_OPTIONS)) is None:
-        return [out], [], [], False
+def gather_as_before(out: str, store: Store) -> Results:
+    """Returns the results of the folders and the flags that the run's last report had."""
     try:
-        options = json.loads(content)
+        stored = json.loads(store.read(REPORT_OPTIONS) or '{"beside": []}')
         root = store.path.resolve() if isinstance(store, Folder) else Path()
-        beside = [each if "://" in each else str(root / each) for each in options["beside"]]
-        return [out, *beside], options["name"], options["compare"], options["same_code"]
-    except (ValueError, KeyError, TypeError):
+        beside = [each if "://" in each else str(root / each) for each in stored.pop("beside")]
+        options = Options(**stored)
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{store}/{REPORT_OPTIONS} is damaged") from None
+    return gather([out, *beside], *options)
 
 
-def _keep_options(
-    store: Store, beside: list[str], names: Pairs, compared: Pairs, same: bool
-) -> None:
-    options = {"beside": beside, "name": names, "compare": compared, "same_code": same}
-    _write(store, REPORT_OPTIONS, json.dumps(options, indent=2).encode())
+def _keep_options(store: Store, beside: list[str], options: Options) -> None:
+    stored = {"beside": beside, **options._asdict()}
+    _write(store, REPORT_OPTIONS, json.dumps(stored, indent=2).encode())
 
 
 def _place(other: Store, first: Store) -> str:

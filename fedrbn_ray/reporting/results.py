@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import nan
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from fedrbn_ray.reporting.choosing import Pairs, give_names, kept
 from fedrbn_ray.reporting.configurations import Configuration, SeedResult
 from fedrbn_ray.reporting.remarks import remarks
 from fedrbn_ray.runs.layout import FILE_DIGESTS
@@ -15,14 +17,23 @@ from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.paths import ShortPaths
 
 
+class Options(NamedTuple):
+    """The flags of `report`."""
+
+    name: Pairs = ()
+    compare: Pairs = ()
+    same_code: bool = False
+    where: Sequence[str] = ()
+    rows: str = ""
+    columns: str = ""
+
+
 @dataclass(eq=False)
 class Results:
     runs: list[StoredRun]
     configs: list[Configuration]
     remarks: list[str]  # What is missing, and what is not as it seems.
-    compared: Sequence[Sequence[str]] = ()  # The pairs of rows that the user asks about.
-    names: Sequence[Sequence[str]] = ()  # The rows that the user has named, and their names.
-    same_code: bool = False
+    options: Options
 
     @property
     def settings(self) -> list[list[Configuration]]:
@@ -33,10 +44,12 @@ class Results:
         return grouped(self.configs, lambda config: config.study)
 
 
-def gather(folders: Sequence[str | Path], same_code: bool = False) -> Results:
+def gather(folders: Sequence[str | Path], *given: Any, **named: Any) -> Results:
+    """Takes the fields of `Options` after the folders."""
+    options = Options(*given, **named)
     distinct = {f if "://" in str(f) else expanded(f).resolve(): f for f in folders}
     runs = [StoredRun(folder) for folder in distinct.values()]
-    versions, by_settings = _Versions(runs, same_code), dict[Hashable, Configuration]()
+    versions, by_settings = _Versions(runs, options.same_code), dict[Hashable, Configuration]()
     repeats: list[tuple[SeedResult, SeedResult]] = []
     for run, data in zip(runs, _data_names(runs), strict=True):
         for settings, outcome in _points(run):
@@ -58,12 +71,20 @@ def gather(folders: Sequence[str | Path], same_code: bool = False) -> Results:
     short = ShortPaths([*stored, *(run.manifest.get("directory") for run in runs)])
     for config in configs:  # Methods have settings of their own.
         config.settings = names | short.within(config.settings)
-    return Results(runs, configs, [*map(short, remarks(runs, configs, repeats, versions.merged))])
+    wanted = kept(configs, options.where)
+    give_names(configs, options.name)  # A name may be that of a row which is not wanted.
+    shown = [config for config in configs if config in wanted]
+    said = remarks(runs, shown, repeats, versions.merged)
+    if len(shown) < len(configs):
+        said.insert(0, f"{len(shown)} of {len(configs)} rows, by {', '.join(options.where)}.")
+    return Results(runs, shown, [*map(short, said)], options)
 
 
 def _points(run: StoredRun) -> Iterator[tuple[dict[str, Any], SeedResult]]:
     """Yields the settings of each point of the run's space, with what its trial gave."""
     rows: list[Any] = run.results.fillna({"test_bn": ""}).to_dict("records")
+    for row in (row for row in rows if not row["sa"]):
+        row["asr"] = nan  # A destroyed model would pass for one that withstood the backdoor.
     results = {(row["trial"], row["test_bn"] or None): row for row in rows}
     for name, trial in run.trials.items():
         for point in trial["points"]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedrbn_ray.config.attack import Attack
 from fedrbn_ray.config.wording import attack_text
 from fedrbn_ray.federated.reports import Outcome
-from fedrbn_ray.reporting.configurations import MEASURES, SeedResult
+from fedrbn_ray.reporting.configurations import ASR, MEASURES, SeedResult
 from fedrbn_ray.reporting.corruptions import corruptions_text
 from fedrbn_ray.reporting.uncertainty import Sample, UserImages
 from fedrbn_ray.runs.jobs import Job
@@ -22,13 +22,13 @@ _FLAGS = {"ra": "attacked", "worst_ra": "worst", "sa": "clean"}
 
 
 def samples(seed: SeedResult, own: Attack, metrics: Sequence[str] = ()) -> dict[str, Sample]:
-    """By measure: RA, worst RA, SA, and each attack of `evaluate` other than the run's `own`."""
+    """By measure: RA, worst RA, SA, ASR, and each attack of `evaluate` but the run's `own`."""
     users, stored = seed.users, seed.run.outcomes(seed.trial, seed.test_bn)
     domains = dict(zip(users["user"], users["domain"], strict=True))
-    unseen = users["role"] == "unseen"
+    unseen = users[users["role"] == "unseen"]
     found, units = {}, _units(seed.run.manifest["data"])
-    known = {name: text for name, text in MEASURES.items() if isfinite(seed.result[name])}
-    for who, ids in {"": users["user"][~unseen], "unseen ": users["user"][unseen]}.items():
+    known = {name: text for name, text in MEASURES.items() if seed.has(name)}
+    for who, ids in {"": seed.scored_users["user"], "unseen ": unseen["user"]}.items():
         if ids.empty:
             continue
         measures = dict(_evaluated(seed, own))
@@ -47,7 +47,7 @@ def samples(seed: SeedResult, own: Attack, metrics: Sequence[str] = ()) -> dict[
             }
             found |= {who + name: Sample(score) for name, score in scores.items()}
         found |= {who + name: Sample(mean) for name, mean in means.items() if isfinite(mean)}
-    return found
+    return found | {text: Sample(seed.result[n]) for n, text in ASR.items() if seed.has(n)}
 
 
 def _flags(outcomes: Sequence[Outcome], measure: str, users: Iterable[int]) -> _Right:

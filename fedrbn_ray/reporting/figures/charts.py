@@ -7,23 +7,31 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import islice, pairwise, product
+from typing import Any, NamedTuple, TypeVar
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedrbn_ray.reporting.configurations import Configuration, Spread
+from fedrbn_ray.config.schema import TASK
+from fedrbn_ray.reporting.configurations import AT_SETTING, Configuration, Spread, asr_of, varied
 from fedrbn_ray.reporting.figures.fonts import fonts_for
-from fedrbn_ray.reporting.labels import caveats, study_text, variant_names
+from fedrbn_ray.reporting.labels import caveats, setting_texts, study_text, variant_names
+from fedrbn_ray.reporting.protocol import threat_text
+from fedrbn_ray.utils.grouping import grouped
 from fedrbn_ray.utils.text import printable
 
 SCORES = {"ra": "RA (%)", "sa": "SA (%)"}
 COLUMN, PAGE = 3.25, 6.75  # Inches, as in most papers of two columns.
-_MOST_SERIES = 20
+FACETS = TASK - {
+    *AT_SETTING,
+    "seed",
+}  # What panels differ in. Each figure has its own way with who is AT.
+_MOST_SERIES, _MOST_TASKS = 20, 3
 _MOST_FIGURES = 24
 _MARKERS: list[Any] = [*"osD^vP<X>*pd", (4, 1, 0), (3, 1, 0), (6, 1, 0), (4, 1, 45), (3, 1, 180)]
 _MARKERS += [(5, 0, 180), (5, 1, 180), "h"]
@@ -36,6 +44,7 @@ _DASHES += [_LONG + 2 * _DASH, (1, 1.5, 1, 1.5, 1, 5)]
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A domain may have a $ in its name.
     "font.size": 9,
+    "axes.titlesize": 9,
     "figure.figsize": (10, 3.9),
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -77,6 +86,13 @@ class Look(NamedTuple):
     dashes: tuple[float, ...]
 
 
+class Series(NamedTuple):
+    name: str
+    look: Look
+    configs: list[Configuration]
+
+
+_Item = TypeVar("_Item")
 Painter = Callable[[Sequence[Configuration]], Iterator[Chart]]
 
 
@@ -101,7 +117,7 @@ def paint(painter: Painter, study: Sequence[Configuration]) -> list[Picture]:
         for (pdf, wide), chart in zip(pdfs, charts, strict=False):
             more = len(pictures) + 1 == _MOST_FIGURES and next(charts, None)
             cut = " Further figures of this kind are left out." if more else ""
-            texts = chart.title, study_text(study[0]), chart.caption + cut
+            texts = chart.title, study_text(study[0]), threat_text(study) + chart.caption + cut
             width = int(13.5 * chart.figure.get_figwidth())
             lines = [line for text in texts for line in textwrap.wrap(printable(text), width)]
             chart.figure.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=9, linespacing=1.4)
@@ -118,32 +134,82 @@ def _saved(figure: Figure, suffix: str) -> bytes:
 
 
 def scores(configs: Sequence[Configuration]) -> dict[str, str]:
-    return SCORES | {name: name for config in configs for name in config.metrics}
+    asr = {name: f"{text} (%)" for name, text in asr_of(configs).items()}
+    return SCORES | asr | {name: name for config in configs for name in config.metrics}
 
 
-def panels(labels: Mapping[str, str], x: str) -> tuple[Figure, dict[str, Axes]]:
-    """Makes a panel for each label: side by side, or in a paper one above the other."""
-    figure, stacked = Figure(), for_a_paper()
-    shape = (len(labels), 1) if stacked else (1, len(labels))
-    for place, label in enumerate(labels.values(), 1):
-        figure.add_subplot(
-            *shape, place, xlabel=x, ylabel=label, sharex=next(iter(figure.axes), None)
+def sheets(
+    study: Sequence[Configuration],
+    configs: Sequence[Configuration],
+    names: Mapping[Configuration, str],
+    most: int = _MOST_TASKS,
+) -> Iterator[dict[str, list[Series]]]:
+    """Yields each figure's series, by the title of their panels. A panel holds one task, and
+    whatever does not fit goes on to another figure."""
+    differ = {*varied(configs)} & FACETS
+    known = [*dict.fromkeys(variant_names(study, told=FACETS).values())]
+    for part in in_parts([*dict.fromkeys(names[config] for config in configs)], _MOST_SERIES):
+        # A variant keeps its look from figure to figure, while there are enough looks.
+        order = known if len(known) <= _MOST_SERIES and {*part} <= {*known} else part
+        tasks = grouped((c for c in configs if names[c] in part), lambda c: c.values(differ))
+        for page in in_parts(tasks, most):
+            yield {
+                " ".join(setting_texts(task[0], differ)): [
+                    Series(names[same[0]], look(order.index(names[same[0]])), same)
+                    for same in grouped(task, names.get)
+                ]
+                for task in page
+            }
+
+
+def in_parts(items: Sequence[_Item], most: int) -> list[Sequence[_Item]]:
+    """Divides the items into as few parts as may be, of about one size."""
+    parts = math.ceil(len(items) / max(1, most))
+    starts = [math.ceil(k * len(items) / max(1, parts)) for k in range(parts + 1)]
+    return [items[start:end] for start, end in pairwise(starts)]
+
+
+def panels(
+    labels: Mapping[str, str], x: str, titles: Collection[str] = ("",)
+) -> tuple[Figure, list[dict[str, Axes]]]:
+    """Makes a row of panels for each title, with one for each label. A lone label's panels stand
+    side by side instead, and in a paper a lone title's stand one above the other."""
+    figure, paper, count = Figure(), for_a_paper(), len(titles) * len(labels)
+    columns = len(labels) if len(labels) > 1 else min(len(titles), 3)
+    columns = 1 if paper and len(titles) == 1 else columns
+    rows = math.ceil(count / columns)
+    for place, (title, label) in enumerate(product(titles, labels.values())):
+        above = figure.axes[place % len(labels)] if place >= len(labels) else None
+        panel = figure.add_subplot(
+            *(rows, columns, place + 1),
+            sharex=next(iter(figure.axes), None),
+            sharey=above if "%" in label else None,  # One task's loss may dwarf another's.
         )
-    if stacked:
-        figure.set_figheight(0.7 + 1.3 * len(labels) + 0.3 * (len(labels) == 1))
-        for panel in figure.axes[:-1]:
-            panel.set_xlabel("")
-    return figure, dict(zip(labels, figure.axes, strict=True))
+        panel.set(xlabel=x if place + columns >= count else "", ylabel=label)
+        panel.set_title("" if place % len(labels) else _title(title, len(labels)), loc="left")
+    if paper:
+        height = 0.7 + 1.3 * rows + 0.3 * (count == 1)
+        figure.set_size_inches(PAGE if columns > 1 else COLUMN, height)
+    elif rows > 1:
+        figure.set_figheight(1 + 2.3 * rows)
+    axes = iter(figure.axes)
+    return figure, [{name: next(axes) for name in labels} for _ in titles]
+
+
+def _title(text: str, across: int) -> str:
+    return textwrap.fill(printable(text), 30 if across == 1 else 45)
 
 
 def legend(figure: Figure) -> None:
-    """Puts the first panel's legend under all panels, and makes the figure taller for it."""
+    """Puts one legend under all panels, which makes the figure taller, and hides empty panels."""
+    for panel in figure.axes:  # Such as that of ASR, in a task without a backdoor.
+        if not any(np.isfinite(line.get_ydata()).any() for line in panel.lines):
+            panel.set_axis_off()
     # Matplotlib's own choice would drop a name that starts with an underscore.
     unnamed = "_child", "_nolegend_"
-    handles = [
-        line for line in figure.axes[0].lines if not str(line.get_label()).startswith(unnamed)
-    ]
-    labels = [str(line.get_label()) for line in handles]
+    lines = {str(line.get_label()): line for panel in figure.axes for line in panel.lines}
+    labels = [label for label in lines if not label.startswith(unnamed)]
+    handles = [lines[label] for label in labels]
     size = mpl.rcParams["font.size"]
     characters = int(112 * figure.get_figwidth() / size)
     labels = [textwrap.fill(printable(label), characters - 8) for label in labels]
@@ -160,49 +226,40 @@ def domain_label(name: str, width: int = 16) -> str:
     return "\n".join(short[k : k + width] for k in range(0, len(short), width))
 
 
-def domain_pages(domains: Sequence[str], series: int) -> list[Sequence[str]]:
-    """Divides the domains into parts of about one size, each of which fits on a page."""
-    pages = math.ceil(len(domains) / max(1, int(5.2 / _row_height(series))))
-    size = math.ceil(len(domains) / pages)
-    return [domains[start : start + size] for start in range(0, len(domains), size)]
-
-
-def _row_height(series: int) -> float:
-    return max(0.25, 0.06 + 0.075 * series)
-
-
-def domain_panels(
-    domains: Sequence[str], series: int, labels: Mapping[str, str]
-) -> tuple[Figure, dict[str, Axes]]:
-    """Makes panels side by side with a row for each domain, so that any name can be read."""
-    figure = Figure()
-    height = len(domains) * _row_height(series) * (1 if for_a_paper() else 1.3)
-    figure.set_figheight(max(height, 1) + (0.7 if for_a_paper() else 1.3))
-    for panel, label in zip(
-        figure.subplots(1, len(labels), sharey=True), labels.values(), strict=True
-    ):
-        panel.set(xlabel=label, ylim=(len(domains) - 0.5, -0.5))
-        panel.set_yticks(range(len(domains)), [domain_label(name) for name in domains])
-        panel.set_yticks([place + 0.5 for place in range(len(domains) - 1)], minor=True)
-        panel.tick_params(axis="y", which="both", length=0)
-        panel.grid(False, axis="y")
-        panel.grid(True, axis="y", which="minor", alpha=0.8)
-    return figure, dict(zip(labels, figure.axes, strict=True))
-
-
-def beside(place: int, series: int) -> float:
-    """Returns where a series stands within a domain's row."""
-    return 0.8 * ((place + 0.5) / series - 0.5)
-
-
-def looks(study: Sequence[Configuration], series: Sequence[Sequence[Configuration]]) -> list[Look]:
-    """A variant keeps its look from figure to figure, while there are enough looks."""
-    names = variant_names(study)
-    order = {name: place for place, name in enumerate(dict.fromkeys(names.values()))}
-    places: Sequence[int] = [order[names[configs[0]]] for configs in series]
-    if len(order) > _MOST_SERIES or len(set(places)) < len(places):
-        places = range(len(series))
-    return [*map(look, places)]
+def domain_sheets(
+    study: Sequence[Configuration],
+    configs: Sequence[Configuration],
+    domains: Sequence[str],
+    labels: Mapping[str, str],
+) -> Iterator[tuple[Figure, Sequence[str], list[tuple[Series, list[float], dict[str, Axes]]]]]:
+    """Yields figures with a row for each domain, so that any name can be read. With each come its
+    domains, and every series with its heights in their rows and its panels."""
+    names = variant_names(configs, told=FACETS)
+    row = max(0.25, 0.06 + 0.075 * min(_MOST_SERIES, len({*names.values()})))  # Inches.
+    for page in in_parts(domains, int(5.2 / row)):
+        height = max(len(page) * row * (1 if for_a_paper() else 1.3), 1)
+        for sheet in sheets(study, configs, names, int(5.2 / (len(page) * row + 0.5))):
+            figure, drawn = Figure(), []
+            figure.set_figheight(len(sheet) * (height + 0.4) + (0.3 if for_a_paper() else 0.9))
+            if for_a_paper() and any(sheet):  # Its legend and its caption are long.
+                figure.set_figwidth(PAGE)
+            grid = figure.subplots(
+                len(sheet), len(labels), sharex="col", sharey=True, squeeze=False
+            )
+            for (title, series), axes in zip(sheet.items(), grid, strict=True):
+                axes[0].set_title(_title(title, len(labels)), loc="left")
+                for k, each in enumerate(series):
+                    y = [n + 0.8 * ((k + 0.5) / len(series) - 0.5) for n in range(len(page))]
+                    drawn.append((each, y, dict(zip(labels, axes, strict=True))))
+            for panel, label in zip(grid[-1], labels.values(), strict=True):
+                panel.set(xlabel=label, ylim=(len(page) - 0.5, -0.5))
+                panel.set_yticks(range(len(page)), [domain_label(name) for name in page])
+                panel.set_yticks([place + 0.5 for place in range(len(page) - 1)], minor=True)
+            for panel in figure.axes:
+                panel.tick_params(which="both", left=False, labelbottom=True)
+                panel.grid(False, axis="y")
+                panel.grid(True, axis="y", which="minor", alpha=0.8)
+            yield figure, page, drawn
 
 
 def look(place: int) -> Look:
@@ -210,15 +267,6 @@ def look(place: int) -> Look:
         place if place < 10 else 2 * (place - 10)
     )
     return Look(colour, _MARKERS[place], _DASHES[place])
-
-
-def legible(series: list[list[Configuration]]) -> tuple[list[list[Configuration]], str]:
-    """Returns no more series than can be told apart, and a sentence if any were left out."""
-    if len(series) <= _MOST_SERIES:
-        return series, ""
-    ranked = sorted(series, key=lambda configs: -max(config.validation or 0 for config in configs))
-    cut = f" Only the {_MOST_SERIES} of {len(series)} with the best validation scores are drawn."
-    return [each for each in series if each in ranked[:_MOST_SERIES]], cut
 
 
 def draw_spreads(

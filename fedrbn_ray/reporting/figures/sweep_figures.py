@@ -1,18 +1,20 @@
 """Figures of test scores against a swept setting, or against cost."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import product
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, LogLocator, NullLocator
+from matplotlib.transforms import Bbox
 
 from fedrbn_ray.reporting.configurations import Configuration, by_at_setting, finished
 from fedrbn_ray.reporting.figures import charts
-from fedrbn_ray.reporting.figures.charts import SCORES, Chart, draw_spreads
+from fedrbn_ray.reporting.figures.charts import FACETS, SCORES, Chart, draw_spreads
 from fedrbn_ray.reporting.labels import at_domains, at_place, at_share, at_text, variant_names
 from fedrbn_ray.utils.grouping import grouped
 
 _AXES = {"lambda": "λ", "temperature": "the temperature T", "at_ratio": "the AT share"}
+_COST_PANELS = 9
 _FILLS = ("none", "full", "left", "right", "top", "bottom")
 
 
@@ -34,33 +36,35 @@ def _against(
 ) -> Iterator[Chart]:
     """Draws a curve for each variant that varies `axis`, and a level for any that ignores it."""
     x_of = at_share if axis == "at_ratio" else lambda config: config.settings[axis]
-    names = variant_names(configs, besides=[axis])
-    series = grouped(configs, names.get)
-    curves = [s for s in series if s[0].settings[axis] is not None]
-    if all(len(points) == 1 for points in curves):
+    names = variant_names(configs, besides=[axis], told=FACETS)
+    varying = (c for c in configs if c.settings[axis] is not None)
+    if all(len(same) == 1 for same in grouped(varying, lambda c: (names[c], c.values(FACETS)))):
         return
-    series, cut = charts.legible(curves + [s for s in series if s[0].settings[axis] is None])
-    figure, axes = charts.panels(charts.scores(configs), _AXES[axis].removeprefix("the "))
-    for column, panel in axes.items():
-        for points, look in zip(series, charts.looks(study, series), strict=True):
-            style = {"color": look.colour, "label": names[points[0]]}
-            if points in curves:
-                points = sorted(points, key=x_of)
-                spreads = [config.spread(column) for config in points]
-                draw_spreads(panel, [*map(x_of, points)], spreads, marker=look.marker, **style)
-            elif level := points[0].spread(column):
-                panel.axhline(level.mean, dashes=look.dashes, linewidth=1.2, **style)
-                if level.std:
-                    band = level.mean - level.std, level.mean + level.std
-                    panel.axhspan(*band, color=look.colour, alpha=0.12, linewidth=0)
-        _ticks(panel, {x_of(config) for s in curves for config in s}, log=axis == "temperature")
-    charts.legend(figure)
-    caption = charts.seeds_text([config for s in series for config in s])
-    if len(series) > len(curves):
+    ticks = {x_of(config) for config in configs if config.settings[axis] is not None}
+    caption = charts.seeds_text(configs)
+    if any(config.settings[axis] is None for config in configs):
         caption += " A level line without markers is a method that does not read this setting."
     if axis == "at_ratio":
         caption += " The share is the real one, after rounding to whole users."
-    yield Chart(f"RA and SA against {_AXES[axis]}: {where}", caption + cut, figure)
+    for sheet in charts.sheets(study, configs, names):
+        figure, rows = charts.panels(
+            charts.scores(configs), _AXES[axis].removeprefix("the "), sheet
+        )
+        for series, axes in zip(sheet.values(), rows, strict=True):
+            for (name, look, points), (column, panel) in product(series, axes.items()):
+                style = {"color": look.colour, "label": name}
+                if points[0].settings[axis] is not None:
+                    points = sorted(points, key=x_of)
+                    spreads = [config.spread(column) for config in points]
+                    draw_spreads(panel, [*map(x_of, points)], spreads, marker=look.marker, **style)
+                elif level := points[0].spread(column):
+                    panel.axhline(level.mean, dashes=look.dashes, linewidth=1.2, **style)
+                    if level.std:
+                        band = level.mean - level.std, level.mean + level.std
+                        panel.axhspan(*band, color=look.colour, alpha=0.12, linewidth=0)
+        _ticks(figure.axes[0], ticks, log=axis == "temperature")
+        charts.legend(figure)
+        yield Chart(f"RA and SA against {_AXES[axis]}: {where}", caption, figure)
 
 
 def _ticks(panel: Axes, values: set[float], log: bool) -> None:
@@ -78,59 +82,50 @@ def at_domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
         domains = [domain for domain in configs[0].domains if [domain] in map(at_domains, configs)]
         if len(domains) < 2:
             continue
-        names = variant_names(configs)
-        series, cut = charts.legible(grouped(configs, names.get))
-        for page in charts.domain_pages(domains, len(series)):
-            figure, axes = charts.domain_panels(page, len(series), charts.scores(configs))
-            for place, (colour, marker, _) in enumerate(charts.looks(study, series)):
-                points = [config for config in series[place] if at_domains(config)[0] in page]
-                y = [
-                    page.index(at_domains(c)[0]) + charts.beside(place, len(series)) for c in points
-                ]
-                style = {"marker": marker, "color": colour, "label": names[series[place][0]]}
+        for figure, page, drawn in charts.domain_sheets(
+            study, configs, domains, charts.scores(configs)
+        ):
+            for (name, look, points), heights, axes in drawn:
+                points = [config for config in points if at_domains(config)[0] in page]
+                y = [heights[page.index(at_domains(config)[0])] for config in points]
+                style = {"marker": look.marker, "color": look.colour, "label": name}
                 for column, panel in axes.items():
                     spreads = [config.spread(column) for config in points]
                     draw_spreads(panel, y, spreads, in_rows=True, linestyle="none", **style)
             charts.legend(figure)
             who = f"{configs[0].at_users} of {configs[0].users} users AT"
-            caption = "A row is the one domain that has AT users, and scores are over all users."
-            caption += f" {charts.seeds_text(configs)}{cut}"
-            yield Chart(f"RA and SA by AT domain: {who}", caption, figure)
+            caption = "A row is the one domain that has AT users, and scores are over all domains."
+            yield Chart(
+                f"RA and SA by AT domain: {who}", f"{caption} {charts.seeds_text(configs)}", figure
+            )
 
 
 def cost_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
     configs = finished(study)
     if len(configs) < 2:
         return
-    names = variant_names(configs)
-    series, cut = charts.legible(grouped(configs, names.get))
     settings = list(dict.fromkeys(map(at_text, configs)))
     fills = dict(zip(settings, _FILLS, strict=False)) if 1 < len(settings) <= len(_FILLS) else {}
-    figure, axes = charts.panels({"ra": SCORES["ra"]}, "MACs a round")
-    panel = axes["ra"]
-    for points, (colour, marker, _) in zip(series, charts.looks(study, series), strict=True):
-        # Hollow where it may be, since methods often share their cost and their RA.
-        style: dict[str, Any] = {
-            "marker": marker,
-            "color": colour,
-            "linestyle": "none",
-            "markersize": 6,
-        }
-        panel.plot([], [], label=names[points[0]], fillstyle="none", **style)
-        for config in points:
-            if macs := config.spread("macs"):
-                fill = fills.get(at_text(config), "none")
-                draw_spreads(panel, [macs.mean], [config.spread("ra")], fillstyle=fill, **style)
-    for setting, fill in fills.items():
-        panel.plot([], [], "o", color="0.3", fillstyle=fill, label=setting)
-    low, high = panel.dataLim.intervalx
-    panel.locator_params(axis="x", nbins=4 if charts.for_a_paper() else 9)
-    if high > 4 * low:
-        panel.set_xscale("log")
-        panel.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high > 30 * low else (1, 2, 5)))
-        panel.xaxis.set_minor_locator(NullLocator())
-    panel.xaxis.set_major_formatter(EngFormatter())
-    charts.legend(figure)
-    who = f": {settings[0]}" if len(settings) == 1 else ""
-    caption = f"Training MACs. {charts.seeds_text(configs)}"
-    yield Chart(f"RA against MACs{who}", caption + cut, figure)
+    for sheet in charts.sheets(study, configs, variant_names(configs, told=FACETS), _COST_PANELS):
+        figure, rows = charts.panels({"ra": SCORES["ra"]}, "MACs a round", sheet)
+        for series, (panel,) in zip(sheet.values(), map(dict.values, rows), strict=True):
+            for name, look, points in series:
+                # Hollow where it may be, since methods often share their cost and their RA.
+                style = {"marker": look.marker, "color": look.colour, "ls": "none", "ms": 6}
+                panel.plot([], [], label=name, fillstyle="none", **style)
+                for config in points:
+                    if macs := config.spread("macs"):
+                        style["fillstyle"] = fills.get(at_text(config), "none")
+                        draw_spreads(panel, [macs.mean], [config.spread("ra")], **style)
+        for setting, fill in fills.items():
+            panel.plot([], [], "o", color="0.3", fillstyle=fill, label=setting)
+        low, high = Bbox.union([each.dataLim for each in figure.axes]).intervalx
+        panel.locator_params(axis="x", nbins=4 if charts.for_a_paper() or len(sheet) > 1 else 9)
+        if high > 4 * low:
+            panel.set_xscale("log")
+            panel.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high > 30 * low else (1, 2, 5)))
+            panel.xaxis.set_minor_locator(NullLocator())
+        panel.xaxis.set_major_formatter(EngFormatter())
+        charts.legend(figure)
+        who = f": {settings[0]}" if len(settings) == 1 else ""
+        yield Chart(f"RA against MACs{who}", f"Training MACs. {charts.seeds_text(configs)}", figure)

@@ -8,11 +8,18 @@ from typing import NamedTuple
 from fedrbn_ray.config.schema import TASK
 from fedrbn_ray.reporting.choosing import choose
 from fedrbn_ray.reporting.configurations import (
+    ASR,
     Configuration,
     finished,
     over_unseen_domains,
 )
-from fedrbn_ray.reporting.labels import at_text_over, attack_warnings, caveats, variant_names
+from fedrbn_ray.reporting.labels import (
+    ASR_NOTE,
+    at_text_over,
+    attack_warnings,
+    caveats,
+    variant_names,
+)
 from fedrbn_ray.reporting.results import Results
 from fedrbn_ray.reporting.samples import samples
 from fedrbn_ray.reporting.tables.table import Entry, Number, Table, with_protocol
@@ -26,9 +33,9 @@ _Pair = tuple[_Side, _Side]
 _LEFT_OUT = {
     "images": "With one seed, an interval counts the test images alone. It leaves out how much "
     "training varies, which is often the larger part.",
-    "seeds": "Without each image's outcome, as for a metric, intervals count the seeds alone, and "
-    "leave out the choice of test images.",
-    "nothing": "One seed gives no interval without each image's outcome, which a metric lacks.",
+    "seeds": "Without each image's outcome, as for a metric or ASR, intervals count the seeds "
+    "alone, and leave out the choice of test images.",
+    "nothing": "One seed gives no interval without each image's outcome, as for a metric or ASR.",
 }
 
 
@@ -41,15 +48,16 @@ class _Line(NamedTuple):
 
 
 def comparison_tables(results: Results) -> list[Table]:
-    pairs = [pair for words in results.compared for pair in _asked(results.configs, *words)]
-    if not results.compared:
+    asked = results.options.compare
+    pairs = [pair for words in asked for pair in _asked(results.configs, *words)]
+    if not asked:
         pairs = list(_against_the_best(finished(results.configs)))
     pairs = list({(frozenset((*a, *b))): (a, b) for a, b in pairs}.values())
     same_setting = grouped(pairs, lambda pair: pair[0][0].setting)
-    return [table for each in same_setting if (table := _table(each, bool(results.compared)))]
+    return [table for each in same_setting if (table := _table(each, bool(asked)))]
 
 
-def _task(side: _Side) -> object:
+def _task(side: _Side) -> tuple[object, bool]:
     unseen = frozenset(config.settings["unseen_domains"] for config in side)
     return side[0].values(sorted(TASK - {"seed", "unseen_domains"})), unseen == {"none"}
 
@@ -68,33 +76,58 @@ def _against_the_best(configs: Sequence[Configuration]) -> Iterator[_Pair]:
         yield from filter(None, (_common(best, side) for side in rivals))
 
 
+def _differences(first: _Side, second: _Side) -> set[str]:
+    """Returns the settings that both read, and with other values. Versions have their own rule."""
+    ours, theirs = first[0].settings, second[0].settings
+    read = (name for name in ours if None not in (ours[name], theirs[name]))
+    return {name for name in read if ours[name] != theirs[name]} - {"unseen_domains", "version"}
+
+
 def _asked(configs: Sequence[Configuration], first: str, second: str) -> list[_Pair]:
-    """Rows meet those with the same users and attack, or the one row that is meant."""
+    """Each of the first rows meets the nearest of the second within its task."""
     chosen = [choose(configs, words, "--compare") for words in (first, second)]
-    ours, theirs = (over_unseen_domains(finished(each.configs)) for each in chosen)
-    if not (ours and theirs):
-        raise InputError(f"--compare {second if ours else first!r} fits no row that has finished")
-    versions_named = all("version" in each.settings for each in chosen)
-    pairs = []
+    for words, rows in zip((first, second), chosen, strict=True):
+        if not finished(rows.configs):
+            raise InputError(f"--compare {words!r} fits no row that has finished")
+    # Unfinished rows take part, or another would stand in for a partner that has failed.
+    ours, theirs = (over_unseen_domains(each.configs) for each in chosen)
+    both, either = chosen[0].settings & chosen[1].settings, chosen[0].settings | chosen[1].settings
+    matched: list[_Pair] = []
+    others: list[_Pair] = []
     for side in ours:
-        others = [each for each in theirs if each[0].settings["data"] == side[0].settings["data"]]
-        others = [each for each in others if versions_named or _same_versions(side, each)]
-        alike = [each for each in others if _task(each) == _task(side)]
-        for each in alike or (others if len(others) == 1 else []):
-            if set(each) == set(side):
-                continue
-            if pair := _common(side, each):
-                pairs.append(pair)
-            elif len(ours) == len(side) == len(each) == 1:
-                pairs.append((side, each))
+        rivals = [each for each in theirs if _may_meet(side, each, both)]
+        alike = [each for each in rivals if _same_task(side, each, both)]
+        rivals = [e for e in alike or (rivals if len(rivals) == 1 else []) if set(e) != set(side)]
+        gaps = [_differences(side, each) for each in rivals]
+        for each, gap in zip(rivals, gaps, strict=True):
+            lone = len(ours) == len(side) == len(each) == 1 and finished(each)
+            pair = _common(finished(side), finished(each)) or ((side, each) if lone else None)
+            if pair and not any(other < gap for other in gaps):
+                (matched if gap <= either or len(theirs) == 1 else others).append(pair)
+    pairs = matched or others
     if not pairs:
         advice = ". To compare two versions of a file of yours, give version= in both"
         raise InputError(
             f"--compare finds no pair of {first!r} and {second!r}; they must be different rows on "
-            "the same data, and have the same users and attack unless the second is a single row"
-            + (advice if any(side[0].versions for side in ours) else "")
+            "the same data and with the same malicious users, and of one task, apart from "
+            "settings that both name" + (advice if any(side[0].versions for side in ours) else "")
         )
     return pairs
+
+
+def _same_task(first: _Side, second: _Side, besides: Set[str]) -> bool:
+    return (
+        not _differences(first, second) & (TASK - besides) and _task(first)[1] == _task(second)[1]
+    )
+
+
+def _may_meet(first: _Side, second: _Side, named: Set[str]) -> bool:
+    """Without the same malicious users, the means would be over other users: an attack could gain
+    points by taking the weakest out of the mean."""
+    closed = {"data", *({"poisoning"} - named)}
+    same_users = first[0].malicious == second[0].malicious
+    versions = "version" in named or _same_versions(first, second)
+    return same_users and versions and not _differences(first, second) & closed
 
 
 def _common(first: _Side, second: _Side) -> _Pair | None:
@@ -187,8 +220,12 @@ def _p(p: float) -> Number:
 def _notes(lines: Sequence[_Line], asked: bool) -> Iterator[str]:
     tests = sum(line.difference.varies for line in lines)
     yield "'row' minus 'against', in points of test accuracy, paired by seed and image."
-    if not asked:
-        yield "'row' has the best validation score among those with its users and attack."
+    if any(line.measure in ASR.values() for line in lines):
+        yield ASR_NOTE
+    if asked:
+        yield "Rows are matched on their other settings, and one without a partner is left out."
+    else:
+        yield "'row' has the best validation score among those with its users and attacks."
     if tests:
         yield f"Each interval and p holds by itself. Holm p corrects for all {tests} in this table."
     if any(len(line.pair[0]) > 1 for line in lines):
@@ -202,6 +239,6 @@ def _notes(lines: Sequence[_Line], asked: bool) -> Iterator[str]:
     if any(line.pair[0][0].attack != line.pair[1][0].attack for line in lines):
         yield "Some rows were tested under different attacks, so their RA does not rank them."
     elif any(line.pair[0][0].task != line.pair[1][0].task for line in lines):
-        yield "Some rows differ in their users, images or training attack, besides the method."
+        yield "Some rows differ in their task: in users, images, training attack or poisoning."
     counted = {_counts(line.difference) for line in lines}
     yield from (text for counts, text in _LEFT_OUT.items() if counts in counted)

@@ -10,6 +10,7 @@ from fedrbn_ray.reporting.configurations import Configuration
 from fedrbn_ray.reporting.results import Results
 from fedrbn_ray.reporting.tables.attacks import attack_table, corruption_table, evaluation_table
 from fedrbn_ray.reporting.tables.comparisons import comparison_tables
+from fedrbn_ray.reporting.tables.grid import grid_tables
 from fedrbn_ray.reporting.tables.latex import to_latex
 from fedrbn_ray.reporting.tables.paper import ablation_table, benchmark_table
 from fedrbn_ray.reporting.tables.summary import summary_table
@@ -31,6 +32,7 @@ def _for_each(
 
 _MAKERS: dict[str, Callable[[Results], list[Table]]] = {
     "summary": lambda results: [table] if (table := summary_table(results.configs)) else [],
+    "grid": grid_tables,
     "users": _for_each("studies", user_table),
     "unseen": _for_each("settings", unseen_table),
     "comparisons": comparison_tables,

@@ -20,9 +20,10 @@ _ESCAPES = (
     | {"±": r"$\pm$", "×": r"$\times$", "∞": r"$_\infty$", "†": r"$^\dagger$"}
     | {char: f"$\\{name}$" for char, name in _GREEK.items()}
 )
-_ROWS_A_PAGE = 36
+_ROWS_A_PAGE, _ROWS_OF_A_HEAD, _ROWS_OF_NOTES = 36, 4, 16
 _HEADING, _LABEL = 11, 34  # Characters on a line.
-_BREAK = r" \\ "
+_BREAK, _GAP = r" \\ ", " \\\\ \\addlinespace\n"
+_FITTED = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 _CHARACTERS_IN_A_COLUMN = 60
 
 
@@ -39,20 +40,27 @@ def beyond_pdflatex(text: str) -> bool:
 
 def to_latex(table: Table) -> str:
     """Returns a float for each page of the table. They need the packages booktabs and graphicx."""
-    table = _for_a_paper(table.readable())
-    rows = [
-        [
-            rf"\textbf{{{escape(text)}}}" if bold else _stacked(text, _LABEL, "l")
-            for text, bold in row
-        ]
-        for row in table.cells
-    ]
-    columns = zip(table.header, *table.texts, strict=True)
+    blocks = [_for_a_paper(block) for block in table.readable()]
+    columns = zip(blocks[0].header, *blocks[0].texts, strict=True)
     wide = sum(max(map(len, column)) + 2 for column in columns) > _CHARACTERS_IN_A_COLUMN
-    height = max(1 + cell.count(_BREAK) for row in rows for cell in row)
-    pages = [
-        rows[k : k + _ROWS_A_PAGE // height] for k in range(0, len(rows), _ROWS_A_PAGE // height)
-    ]
+    pages: list[list[str]] = []
+    room = 0
+    for block in blocks:
+        rows = [
+            [rf"\textbf{{{escape(t)}}}" if bold else _stacked(t, _LABEL, "l") for t, bold in row]
+            for row in block.cells
+        ]
+        height = max(1 + cell.count(_BREAK) for row in rows for cell in row)
+        for start in range(0, len(rows), most := _ROWS_A_PAGE // height):
+            if (needed := height * len(part := rows[start : start + most])) > room:
+                pages.append([])
+                room = _ROWS_A_PAGE
+            pages[-1].append("\n".join(_tabular(block, part)))
+            room -= needed + _ROWS_OF_A_HEAD
+    if len(" ".join(table.all_notes)) > (room + _ROWS_OF_NOTES) * _CHARACTERS_IN_A_COLUMN * (
+        1 + wide
+    ):
+        pages.append([])  # For the notes alone.
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for place, page in enumerate(pages):
         caption = f"{table.title} (continued)." if place else f"{table.title}. {table.protocol}"
@@ -61,8 +69,11 @@ def to_latex(table: Table) -> str:
             rf"\caption{{{escape(caption.strip())}}}",
             *([rf"\label{{tab:{table.stem}}}"] if table.stem and not place else []),
             r"\smallskip\small",
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            *_tabular(table, page),
+            *(
+                [_FITTED, r"\begin{tabular}{@{}l@{}}", _GAP.join(page), r"\end{tabular}}"]
+                if page
+                else []
+            ),
             r"\par\smallskip",
             rf"\parbox{{\linewidth}}{{\footnotesize\raggedright {escape(' '.join(notes))}}}",
         ]
@@ -116,14 +127,14 @@ def _tabular(table: Table, rows: Sequence[Sequence[str]]) -> list[str]:
         r"\midrule",
         *map(line, rows),
         r"\bottomrule",
-        r"\end{tabular}}",
+        r"\end{tabular}",
     ]
 
 
 def figure_float(stem: str, caption: str, wide: bool) -> str:
     """Returns a float at the size that the figure was drawn for, unless the column is narrower."""
     body = [
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        _FITTED,
         rf"\includegraphics{{{stem}.pdf}}}}",
         rf"\caption{{{escape(caption)}}}",
         rf"\label{{fig:{stem}}}",

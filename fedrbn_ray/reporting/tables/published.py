@@ -43,7 +43,7 @@ def column_of(config: Configuration) -> str | None:
     """Returns which of the paper's three AT settings this is: `all`, `20%` or `first`."""
     first = to_column(config.domains[:1], config.domains)
     columns = {(1, first): "first", (1, "all"): "all", (0.2, "all"): "20%"}
-    if config.demoting_budgets or config.unseen_users:
+    if config.demoting_budgets or config.unseen_users or config.malicious:
         return None
     return columns.get(config.values(AT_SETTING))
 

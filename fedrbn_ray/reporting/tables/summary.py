@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from fedrbn_ray.config.wording import scoring_text
 from fedrbn_ray.reporting.configurations import (
     Configuration,
+    asr_of,
     finished,
     measures,
 )
 from fedrbn_ray.reporting.labels import (
+    ASR_NOTE,
     WORST_RA,
     at_text,
     caveats,
@@ -37,6 +39,7 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
     columns = measures(configs)
     if unseen:
         columns |= {f"unseen_{name}": f"unseen {text}" for name, text in columns.items()}
+    columns |= asr_of(configs)
     if balanced := any(config.imbalanced or config.only_guesses for config in configs):
         columns |= {"balanced_ra": "balanced RA", "balanced_sa": "balanced SA"}
         columns["majority_sa"] = "majority SA"
@@ -51,7 +54,7 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
         if several_seeds:
             row["seeds"] = str(len(config.finished))
         row |= {
-            text: score(config, config.spread(n), len(config.finished))
+            text: score(config, config.spread(n), len(config.finished), column=n)
             for n, text in columns.items()
         }
         if validated:
@@ -69,6 +72,8 @@ def summary_table(configs: Sequence[Configuration]) -> Table | None:
         notes[0] += f" The attack is {min(attacks)}."
     if "worst_ra" in columns:
         notes.append(WORST_RA)
+    if "asr" in columns:
+        notes.append(ASR_NOTE)
     if balanced:
         notes.append("Balanced: the mean over classes, where a rare one counts as much as any.")
         notes.append("Majority SA: that of always giving the commonest class.")

@@ -50,12 +50,11 @@ def user_table(study: Sequence[Configuration]) -> Table | None:
     for config, labels in zip(configs, all_labels, strict=True):
         row: list[Entry] = [*labels]
         for column in shown:
-            users = [seed.trained_users for seed in config.finished if column in seed.users]
-            own = config.has_metric(column)  # Its worst may be its lowest or its highest.
+            users = [seed.scored_users for seed in config.finished if column in seed.users]
             spreads = [
                 None
-                if own and "worst" in name
-                else Spread.of([part(u, column) for u in users], own)
+                if config.has_metric(column) and "worst" in name  # Its lowest, or its highest?
+                else config.spread_of(column, (part(each, column) for each in users))
                 for name, part in _PARTS.items()
             ]
             spreads += [config.spread(f"unseen_{column}") for _ in unseen]

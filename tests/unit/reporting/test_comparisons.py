@@ -13,7 +13,7 @@ from scipy import stats
 from support import ROOT
 
 from fedrbn_ray import api
-from fedrbn_ray.reporting.commands import read
+from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.reporting.tables.kinds import TABLES, table_text
 from fedrbn_ray.utils.errors import InputError
 
@@ -22,7 +22,7 @@ SMALL |= {"users_per_domain": 2, "epsilon": "2/255"}
 
 
 def rows(*folders, kind="comparisons", names=(), compare=()):
-    results = read(folders, names, compare)
+    results = gather(folders, names, compare)
     (table,) = TABLES[kind](results)
     return list(csv.DictReader(io.StringIO(table_text(results, table, "csv"))))
 
@@ -36,7 +36,7 @@ def run(digits_template, tmp_path_factory):
 
 def test_the_stored_outcomes_are_the_models_predictions(run):
     stored = api.load_run(run)
-    dataset = (folder := read([run], (), ()).runs[0]).dataset(folder.settings("fatbn_seed=1"), None)
+    dataset = (folder := gather([run]).runs[0]).dataset(folder.settings("fatbn_seed=1"), None)
     with np.load(run / "trials/fatbn_seed=1/outcomes.npz") as file:
         right = np.split(file["clean"], file["count"].cumsum()[:-1])
         for user, (start, count) in enumerate(zip(file["start"], file["count"], strict=True)):
@@ -220,7 +220,7 @@ def test_no_interval_is_made_up_and_no_rows_meet_across_unseen_domains(tmp_path)
         ).finish_all()
         for method, domain in [("fatbn", "MNIST"), ("fatavg", "SVHN")]
     )
-    assert not TABLES["comparisons"](read([first, second], (), ()))
+    assert not TABLES["comparisons"](gather([first, second]))
     row, *_ = rows(first, second, compare=[("fatbn", "fatavg")])
     assert row["row"].endswith("unseen MNIST") and not row["p"]
     assert "does not vary" in row["table notes"]

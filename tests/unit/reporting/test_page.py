@@ -9,8 +9,8 @@ from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 
 from fedrbn_ray import api
-from fedrbn_ray.reporting.commands import read
 from fedrbn_ray.reporting.report import write_report
+from fedrbn_ray.reporting.results import gather
 
 DOMAIN, CLASS = "<img src=x onerror=alert(1)>", "<!--<script>&amp;"
 NAME = "</script><b>Ours</b>"
@@ -34,7 +34,7 @@ def run(tmp_path_factory):
         data.parent / "run", space, data=str(data), image_size=8, example_images=6, **flags
     )
     with without_figures():
-        write_report(read([run], [("fatbn", NAME)], ()))
+        write_report(gather([run], [("fatbn", NAME)], ()))
     return run
 
 

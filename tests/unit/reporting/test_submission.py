@@ -8,10 +8,10 @@ import pytest
 from folders import Dictated, printed
 from matplotlib.text import Text
 
-from fedrbn_ray.reporting.commands import read
 from fedrbn_ray.reporting.figures import charts, fonts
 from fedrbn_ray.reporting.protocol import setup_text
 from fedrbn_ray.reporting.report import FIGURES, pictures_of, write_report
+from fedrbn_ray.reporting.results import gather
 from fedrbn_ray.reporting.tables.kinds import TABLES, table_text
 
 AWKWARD = ("a_b&50%", "[a]--b <i>$#{\\}~^|*", "Ünï β")
@@ -19,7 +19,7 @@ FORTY = [f"hospital_{number:02}" for number in range(40)]
 
 
 def results_of(run, ra=lambda s: 40 + len(s.method) + s.seed, names=()):
-    return read([run.finish_all(ra)], names, ())
+    return gather([run.finish_all(ra)], names, ())
 
 
 @pytest.mark.slow
@@ -38,7 +38,7 @@ def test_all_of_it_compiles_within_the_page(tmp_path, monkeypatch, domains, layo
     )
     monkeypatch.setattr(charts, "_MOST_FIGURES", 1)
     run.finish_all(lambda s: 40 + len(s.method) + s.seed)
-    assert not write_report(read([run.evaluated()], [("fatbn", "#1 $ours_ρ")], ()))  # noqa: RUF001
+    assert not write_report(gather([run.evaluated()], [("fatbn", "#1 $ours_ρ")], ()))  # noqa: RUF001
     files = sorted(file.stem for file in (run.path / "report").glob("*.tex"))
     assert {*files} == {*TABLES, "figures", "setup"} - {"corruptions"}
     start = (
