@@ -102,18 +102,22 @@ def protocol_text(configs: Sequence[Configuration], spreads: bool, users: bool =
 
 def threat_text(configs: Sequence[Configuration]) -> str:
     """Returns sentences on any malicious users and on the defence, each with a space after it."""
-    text, defence = "", _unusual(configs, [*Settings.names("defence"), "propagation"])
+    defence = _unusual(configs, [*Settings.names("defence"), "propagation"])
     if poisoned := [config for config in configs if config.malicious]:
         value, some = _Values(poisoned), "" if len(poisoned) == len(configs) else " in some rows"
-        roles = value("malicious_role", {"any": "all", "at": "the AT", "st": "the ST"})
-        shares = _either(f"{100 * config.settings['malicious_ratio']:g}%" for config in poisoned)
+        roles = value("malicious_role", {"any": "any role", "at": "role AT", "st": "role ST"})
+        # The real number, which rounding may put far from the ratio.
+        counts = [
+            f"{n.mean:g} of {c.users}" for c in poisoned if (n := c.spread("malicious_users"))
+        ]
         names = (name for name in Settings.names("poisoning") if not name.startswith("malicious"))
         text = (
-            f"The seed makes {shares} of {roles} users malicious{some}, with "
+            f"The seed makes {_either(counts or ['some'])} users malicious{some}, of {roles}, with "
             f"{_unusual(poisoned, names) or 'no poisoning'}. "
             "Scores and the choice of round count honest users only. "
         )
-    return text + (f"Defence: {defence or 'none'}. " if poisoned or defence else "")
+        return f"{text}Defence: {defence or 'none'}. "
+    return f"The server has {defence}. " if defence else ""
 
 
 def _unusual(configs: Sequence[Configuration], names: Iterable[str]) -> str:

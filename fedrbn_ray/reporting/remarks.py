@@ -53,14 +53,15 @@ def _on_trials(runs: Sequence[StoredRun], configs: Sequence[Configuration]) -> l
             stopped.append(name)
         else:
             unfinished.append(name)
+    notes = grouped(noted, lambda note: tuple(noted[note]))
     left_out = (f"Left out: {each['cause']}." for r in runs for each in r.manifest["left_out"])
     said = (note for run in runs for note in run.manifest["data"]["notes"])
     # A file's name may be a patient's.
     data_notes = (f"Note on the data: {note.partition(', such as ')[0]}." for note in said)
     return [
         *dict.fromkeys([*left_out, *data_notes]),
-        *(f"Note on {listed(noted[note], 2)}: {note}." for note in [*noted][:_MOST_NOTES]),
-        *["The other notes are in results.csv."] * (len(noted) > _MOST_NOTES),
+        *(f"Note on {listed(noted[n[0]], 2)}: {'; '.join(n)}." for n in notes[:_MOST_NOTES]),
+        *["The other notes are in results.csv."] * (len(notes) > _MOST_NOTES),
         *([f"Stopped early by ASHA, and so not tested: {_some(stopped)}"] if stopped else []),
         *failed,
         *([f"Unfinished: {_some(unfinished)}"] if unfinished else []),

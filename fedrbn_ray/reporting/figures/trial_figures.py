@@ -150,13 +150,9 @@ def _heat_maps(names: dict[Configuration, str], many_domains: bool) -> Figure:
         users = config.finished[0].users.set_index("user")
         domain_of, malicious = users["domain"], users["role"] == "malicious"
         x, y = (malicious[each.astype(int)].to_numpy().nonzero()[0] for each in alpha.axes[::-1])
-        red: dict[str, Any] = {
-            "color": "tab:red",
-            "clip_on": False,
-            "scalex": False,
-            "scaley": False,
-        }
-        panel.plot(x, [-0.5] * len(x), "v", [len(alpha.columns) - 0.5] * len(y), y, "<", **red)
+        edges: list[Any] = [(k, -0.5) for k in x] + [(len(alpha.columns) - 0.5, k) for k in y]
+        for xy in edges:
+            panel.plot(*xy, "D", color="tab:red", clip_on=False, scalex=False, scaley=False)
         at_domains = [domain_of[int(user)] for user in alpha.columns]
         slanted = {} if many_domains else {"ha": "right", "rotation_mode": "anchor"}
         _bands(panel.xaxis, at_domains, rotation=90 if many_domains else 30, **slanted)

@@ -215,7 +215,7 @@ def test_malicious_users_are_in_no_score_and_are_listed_apart(sweep):
     assert [user[2] for user in explorer_data(results)["trials"][0]["users"]].count(
         "malicious"
     ) == 2
-    threat = "The seed makes 20% of all users malicious, with poisoning ipm. Scores and the choice"
+    threat = "The seed makes 2 of 10 users malicious, of any role, with poisoning ipm. Scores and"
     assert threat in setup_text(results.configs) and threat in row["table notes"]
 
 
