@@ -1,7 +1,9 @@
 # Which defence withstands which malicious users? Small and short, so that it takes minutes.
 malicious_ratio: 0.2
 image_size: 16
-rounds: 15
+rounds: 14
+eval_every: 7
+max_train: 800
 max_val: 100
 max_test: 200
 method: [fedrbn, fatavg]

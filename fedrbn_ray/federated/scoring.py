@@ -50,7 +50,7 @@ class Scorer:
         own: _Attack | None = None,
     ) -> Outcome:
         """An image must survive the attack from each of the `starts`."""
-        if self._poisoned and (self.predictions(rows) == _NO_CLASS).all():  # Nothing to attack.
+        if self.is_destroyed(rows):  # There is nothing to attack.
             wrong = np.zeros(len(rows), bool)
             labels = torch.cat([y for _, y in self._batches(rows)]).cpu().numpy()
             return Outcome(rows, wrong, wrong, labels=labels)
@@ -119,6 +119,11 @@ class Scorer:
         if (right & hidden).any():
             self._notes.add("images at which the model hid its gradient count as fooled")
         return right & ~hidden
+
+    @torch.no_grad()
+    def is_destroyed(self, rows: Rows) -> bool:
+        predicted = (self._predict(x) for x, _ in self._batches(rows))
+        return self._poisoned and all((each == _NO_CLASS).all() for each in predicted)
 
     @torch.no_grad()
     def predictions(self, rows: Rows) -> Tensor:

@@ -48,21 +48,24 @@ class EvalTask(Task[Outcome]):
         outcome = scorer.outcome(self.rows, attack, [start], spec.normalizes_first)
         if self.split == "test":
             outcome = scorer.with_worst_case(outcome, attack)
-        own = self._asr(f, sent, batches) | self._metrics(f, sent, batches)
+        has_trigger = spec.poisoning._overrides("trigger")
+        if scorer.is_destroyed(self.rows):  # An ASR of 0 would pass for the best defence.
+            own = dict.fromkeys([*["asr"] * has_trigger, *metrics(spec.settings.metric)], math.nan)
+        else:
+            own = {"asr": self._asr(f, sent, batches)} if has_trigger else {}
+            own |= self._metrics(f, sent, batches)
         lacking = (name for name, value in own.items() if math.isnan(value))
         notes = {f"the mean of {name} leaves out users without a value" for name in lacking}
         outcome = outcome._replace(metrics=own, notes=outcome.notes | notes)
         return outcome if self.example else outcome._replace(example=None)
 
-    def _asr(self, f: Network, sent: Broadcast, batches: Batches) -> dict[str, float]:
+    def _asr(self, f: Network, sent: Broadcast, batches: Batches) -> float:
         """Returns a backdoor's success rate, on the images outside its target class."""
         attack, target = sent.spec.poisoning, sent.spec.settings.backdoor_target
-        if not attack._overrides("trigger"):
-            return {}
         if not len(rows := self.rows[batches.dataset.labels[self.rows] != target]):
-            return {"asr": math.nan}
+            return math.nan
         scorer = _scorer(self, f, sent, batches, self.split, trigger=attack.trigger)
-        return {"asr": percent((scorer.predictions(rows) == target).cpu().numpy())}
+        return percent((scorer.predictions(rows) == target).cpu().numpy())
 
     def _metrics(self, f: Network, sent: Broadcast, batches: Batches) -> dict[str, float]:
         """Each gets a model and images of its own, which it may change."""

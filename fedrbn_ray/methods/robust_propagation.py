@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fedrbn_ray.models.arrays import Tensors
 
-_RADIUS = 0.1  # In standard deviations for a mean, and as a logarithm for a deviation.
+_RADIUS = 0.2  # In standard deviations for a mean, and as a logarithm for a deviation.
 _EPSILON = 1e-5  # BN's own, for a channel that never varies.
 
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import nan
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,8 +82,6 @@ def gather(folders: Sequence[str | Path], *given: Any, **named: Any) -> Results:
 def _points(run: StoredRun) -> Iterator[tuple[dict[str, Any], SeedResult]]:
     """Yields the settings of each point of the run's space, with what its trial gave."""
     rows: list[Any] = run.results.fillna({"test_bn": ""}).to_dict("records")
-    for row in (row for row in rows if not row["sa"]):
-        row["asr"] = nan  # A destroyed model would pass for one that withstood the backdoor.
     results = {(row["trial"], row["test_bn"] or None): row for row in rows}
     for name, trial in run.trials.items():
         for point in trial["points"]:

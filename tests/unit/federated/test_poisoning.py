@@ -152,9 +152,9 @@ def test_no_lie_moves_the_robust_propagation_far(attack):
     for layer in ("bn1", "bn2", "bn3"):
         deviation = lied[f"{layer}.clean_var"] ** 0.5
         assert (
-            np.abs((lied[f"{layer}.adv_mean"] - clean[f"{layer}.adv_mean"]) / deviation).max() < 0.3
+            np.abs((lied[f"{layer}.adv_mean"] - clean[f"{layer}.adv_mean"]) / deviation).max() < 0.5
         )
-        assert_allclose(lied[f"{layer}.adv_var"], clean[f"{layer}.adv_var"], rtol=0.6)
+        assert_allclose(lied[f"{layer}.adv_var"], clean[f"{layer}.adv_var"], rtol=1.5)
 
 
 @pytest.mark.parametrize("method", ["fedrbn", "fatavg"])
@@ -196,12 +196,18 @@ def test_honest_users_alone_are_scored(digits, tmp_path):
     assert again["images"] == honest.test_images.sum()
 
 
+def entropy(model, images, labels):
+    return torch.distributions.Categorical(logits=model(images)).entropy().mean()  # Refuses NaN.
+
+
 def test_a_destroyed_model_is_a_result(digits, tmp_path):
-    values = BRIEF | {"poisoning": "non-finite", "unseen_ratio": 0.2, "ema": 0.5, "rounds": 1}
+    values = BRIEF | {"poisoning": "model-replacement", "poisoning_scale": 1e45, "rounds": 1}
+    values |= {"unseen_ratio": 0.2, "ema": 0.5, "metric": own(entropy)}
     api.train(digits, out=tmp_path / "r", **values)
     run = api.train(digits, out=tmp_path / "r", resume=True, **values | {"rounds": 2})
     (result,) = run.results.to_dict("records")
     assert [result[name] for name in ("ra", "sa", "worst_ra", "unseen_sa")] == [0] * 4
+    assert np.isnan([result["asr"], result["entropy"]]).all()
     assert "diverged under poisoning in round 1" in result["notes"]
     assert list(api.evaluate(run, backend="local").ra) == [0]
 

@@ -124,7 +124,7 @@ def test_a_destroyed_model_is_not_the_best_defence(tmp_path):
         malicious_ratio=0.2,
     )
     users = [UserReport(k, "MNIST", "ST", 9, 9, 0, 0) for k in range(10)]
-    lost = Scores(Score(0, 0), Score(0, 0), users, None, others={"asr": 0})
+    lost = Scores(Score(0, 0), Score(0, 0), users, None, others={"asr": float("nan")})
     run.folder.on_finish(
         run.trials[0], Finished(1, {"adv": lost}, None, [], weights="", files={}), []
     )
