@@ -56,7 +56,7 @@ class Needs(NamedTuple):
     footprint: Footprint
     images: int  # In a pass.
     actors: int  # More would be no faster.
-    round_bytes: int = 0  # Of the users' models, where the server needs each.
+    round_bytes: int = 0  # Of a trial whose server needs each user's model.
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> "Needs":
@@ -80,12 +80,17 @@ class Needs(NamedTuple):
         return min(usable, launch.max_actors or usable)
 
 
+def _process_bytes(footprint: Footprint) -> int:
+    return _PROCESS_BYTES + _WEIGHT_COPIES * footprint.weight_bytes
+
+
 def round_bytes(trial: Trial, ray: bool) -> int:
-    """Under Ray, the actors and the object store hold the users' models too."""
-    copies = trial.model_copies and trial.model_copies + 2 * ray
-    return (
-        copies * limit(trial.settings.users_per_round, trial.users) * trial.footprint.weight_bytes
-    )
+    """Returns a trial's memory if its server needs each user's model, and otherwise 0. Under Ray
+    there are two processes at least, and the actors and the object store hold the models too."""
+    if not trial.model_copies:
+        return 0
+    models = (trial.model_copies + 2 * ray) * limit(trial.settings.users_per_round, trial.users)
+    return models * trial.footprint.weight_bytes + (1 + ray) * _process_bytes(trial.footprint)
 
 
 def check_memory(nodes: Sequence[Node], trials: Sequence[Trial], ray: bool) -> None:
@@ -168,7 +173,7 @@ def _capacity(launch: Launch, nodes: Sequence[Node], needs: Needs) -> tuple[int,
 
 
 def _room(launch: Launch, nodes: Sequence[Node], needs: Needs, cpus: float, gpus: float) -> int:
-    each = _PROCESS_BYTES + _WEIGHT_COPIES * needs.footprint.weight_bytes
+    each = _process_bytes(needs.footprint)
     room = sum(min(_slots([node], cpus, gpus), node.memory // each) for node in nodes)
     if gpus and _fit(1, gpus) > (on_a_gpu := _most_on_a_gpu(nodes, needs)):
         # Ray fills one device before the next, and a share caps no memory.

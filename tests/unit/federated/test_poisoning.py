@@ -287,6 +287,6 @@ def test_the_users_models_must_fit_in_memory():
         trials = [replace(t, footprint=t.footprint._replace(weight_bytes=10**7)) for t in trials]
         return size_trials(Launch(), [Node(2, 0, gigabytes * 10**9)], trials).concurrent_trials
 
-    assert [at_once(5), at_once(7, aggregator="krum"), at_once(13, aggregator="krum")] == [2, 1, 2]
-    with pytest.raises(InputError, match=r"takes 6\.0 GB in a round, and the memory is 5\.0 GB"):
+    assert [at_once(5), at_once(8, aggregator="krum"), at_once(15, aggregator="krum")] == [2, 1, 2]
+    with pytest.raises(InputError, match=r"takes 7\.5 GB in a round, and the memory is 5\.0 GB"):
         at_once(5, aggregator="krum")
