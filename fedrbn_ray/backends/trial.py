@@ -11,7 +11,7 @@ from fedrbn_ray.datasets.dataset import Dataset
 from fedrbn_ray.datasets.users import divide
 from fedrbn_ray.federated.final_test import final_test
 from fedrbn_ray.federated.messages import Executor
-from fedrbn_ray.federated.reports import BROKEN, DESTROYED, FinalReport, RoundReport
+from fedrbn_ray.federated.reports import BROKEN, DESTROYED, POISONED, FinalReport, RoundReport
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.training import Trainer
 from fedrbn_ray.runs.checkpoints import Checkpoints, release
@@ -149,6 +149,12 @@ class TrialRunner:
             note = (
                 f"training diverged under poisoning in round {lost[0]}, which destroyed the model"
             )
+            final = replace(final, notes=[*final.notes, note])
+        so_far = (each.logged for each in self._checkpoints.reports if each.round <= final.round)
+        if self._trial.settings.poisons(final.round) and not any(
+            each.get(POISONED) for each in so_far
+        ):
+            note = "no malicious user had changed a batch, an update or a statistic that others get"
             final = replace(final, notes=[*final.notes, note])
         mixed = sorted(self._checkpoints.trained_with)
         # The result will name what tested it, which may have trained no round at all.

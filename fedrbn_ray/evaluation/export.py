@@ -50,6 +50,8 @@ def export_user(run: StoredRun, user: int, choice: Choice, out: Path | None) -> 
     side, network = model.spec.settings.image_size, _single_bn(model, user)
     images = torch.rand(3, 3, side, side, dtype=dtype_of(network))
 
+    if not all(parameter.isfinite().all() for parameter in network.parameters()):
+        raise InputError(f"poisoning destroyed the model of {trial}, whose weights are not finite")
     if is_random(copy_module(network), images):
         raise InputError("an export could not be checked: the model is random in evaluation mode")
     suffix = out.suffix if out else ".pt"

@@ -33,7 +33,8 @@ def final_test(
     joined = joined or trainer.with_unseen(state)
     tests = {bn: _test(trainer, joined, bn or "adv") for bn in test_bns}
     alpha, notes, macs = trainer.alpha(state), _notes(trainer, state), _counted_macs(trainer)
-    notes += sorted({n for test in tests.values() for each in test.outcomes for n in each.notes})
+    honest = [user.id for user in (*trainer.users, *trainer.unseen) if not user.malicious]
+    notes += sorted({n for test in tests.values() for k in honest for n in test.outcomes[k].notes})
     if is_reference(trainer.spec.settings.method) and not macs:
         notes.append("too few rounds followed the warm-up, so its MACs are only an estimate")
     return FinalReport(state.round, tests, alpha, notes, macs)
@@ -90,6 +91,8 @@ def _notes(trainer: Trainer, state: State) -> list[str]:
         notes.append(f"{blank} users' adversarial BN was never trained or received")
     if method.local_bn and (untrained := len(trainer.users) - len(state.trained)):
         notes.append(f"{untrained} users had not trained, and were tested with untrained BN")
+    if settings.poisons(state.round) and state.round < trainer.last.round:
+        notes.append("validation chose a round before the last, when the attack had had less time")
     for role in ROLES if own else ():
         if trainer.last.work[f"{role}.images"] and not trainer.last.work[f"{role}.backward"]:
             notes.append(f"after the warm-up, no {role.upper()} user's logits got a gradient")

@@ -37,13 +37,15 @@ def join(
 
 
 def _mean_user(users: Sequence[User], state: State) -> Arrays:
-    """Of those who trained, weighted by their images. Only an AT user's BN_a has seen an attack."""
+    """Of those who trained, weighted by their images. Only an AT user's BN_a has seen an attack,
+    and a liar's statistics may not be finite."""
     trained = [user for user in users if user.id in state.trained]
     mean = dict(state.local[trained[0].id])
     for name, array in mean.items():
         if array.dtype.kind == "f":
             is_adv = name.endswith((".adv_mean", ".adv_var"))
             givers = [user for user in trained if user.at or not is_adv] or trained
+            givers = [u for u in givers if np.isfinite(state.local[u.id][name]).all()] or givers
             theirs = np.array([state.local[user.id][name] for user in givers], np.float64)
             weights = [len(user.train) for user in givers]
             mean[name] = np.asarray(np.average(theirs, 0, weights), array.dtype)

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from fedrbn_ray.federated.batches import in_unit_range
 from fedrbn_ray.federated.messages import Broadcast, Executor, TrainTask, Update, UserUpdate
+from fedrbn_ray.federated.reports import POISONED
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.tasks import DataTask
 from fedrbn_ray.federated.user_module import plain_module
 from fedrbn_ray.models.arrays import Arrays, to_arrays
 from fedrbn_ray.models.dual_bn import STATISTICS
-from fedrbn_ray.poisoning.base import Coalition, Poisoning
+from fedrbn_ray.poisoning.base import Coalition, Poisoning, fits
 from fedrbn_ray.utils.errors import InputError
+from fedrbn_ray.utils.plugins import is_reference
 from fedrbn_ray.utils.process_state import generators_restored, seed_globals
 
 # A liar's local tensors are what the server was told. The true ones are kept under these names.
@@ -26,13 +28,15 @@ _TRUE = "poisoning/true/"
 class PoisonedRound:
     """Stands between the server and its clients, so neither it nor a method knows who lies."""
 
-    def __init__(self, clients: Executor, parameters: Sequence[str]) -> None:
-        self._clients, self._parameters, self.map = clients, parameters, clients.map
+    def __init__(self, clients: Executor, parameters: Sequence[str], log: dict[str, float]) -> None:
+        self._clients, self._parameters, self._log = clients, parameters, log
+        self.map = clients.map
 
     def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]:
         updates = self._clients.train(broadcast, [_with_true_statistics(task) for task in tasks])
         results = {k: each for update in updates for k, each in update.users.items()}
         forged = self._forged(broadcast, tasks, results)
+        self._log[POISONED] = len(forged)
         return [
             replace(update, users={k: forged.get(k, each) for k, each in update.users.items()})
             for update in updates
@@ -68,6 +72,8 @@ class PoisonedRound:
             shared |= {name: lies[name] for name in lies if name in true.model}
             # An ST user's local statistics reach nobody.
             local = {name: lies[name] for name in lies if name in true.local and user.at}
+            if not (shared or local or attack._overrides("batch")):
+                continue
             forged[user.id] = true._replace(
                 model=true.model | shared,
                 summed=true.summed and not shared,
@@ -97,14 +103,19 @@ def _parameters(attack: Poisoning, coalition: Coalition) -> list[Arrays]:
     if not (before and attack._overrides("updates")):
         return [{} for _ in range(users)]
     sizes, rows = [array.size for array in before.values()], attack.updates(coalition)
-    if not torch.is_tensor(rows) or rows.shape not in (
-        shapes := [(users, sum(sizes)), (sum(sizes),)]
-    ):
+    shapes = [(users, sum(sizes)), (sum(sizes),)]
+    if not torch.is_tensor(rows) or rows.shape not in shapes:
         got = tuple(rows.shape) if torch.is_tensor(rows) else type(rows).__name__
         raise InputError(
             f"a poisoning's updates must return a tensor of shape ({users}, {sum(sizes)}) or "
             f"({sum(sizes)},), not {got}"
         )
+    # A slip, such as the deviation of one update, would pass for an attack that destroys the mean.
+    known = (array for model in coalition._models.values() for array in model.values())
+    own = is_reference(attack.settings.poisoning)
+    if own and rows.isnan().any() and not any(np.isnan(array).any() for array in known):
+        honest = f"{len(coalition.honest_users)} honest user(s)"
+        raise InputError(f"a poisoning's updates gave NaN, with {honest}; send inf if you mean it")
     return [
         {
             name: np.asarray(array + part.numpy(force=True).reshape(array.shape), array.dtype)
@@ -129,7 +140,10 @@ def poisoned_batch(attack: Poisoning, pixels: Tensor, labels: Tensor) -> tuple[T
     if not attack._overrides("batch"):
         return pixels, labels
     batch = attack.batch(in_unit_range(pixels), labels.clone())
-    shapes = [getattr(each, "shape", None) for each in batch] if isinstance(batch, tuple) else []
-    if shapes != [pixels.shape, labels.shape]:
-        raise InputError("a poisoning's batch must return images and labels, in the shapes it got")
+    images, classes = batch if isinstance(batch, tuple) and len(batch) == 2 else (None, None)
+    if not (fits(images, pixels, 1) and fits(classes, labels, attack.num_classes - 1)):
+        raise InputError(
+            "a poisoning's batch must return images and labels in the shapes that it got, with "
+            f"pixels from 0 to 1 and labels from 0 to {attack.num_classes - 1}"
+        )
     return batch

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 SERVER = "server."  # What the columns of `ServerRound.log` start with.
 BROKEN = "broken_updates"  # Logged there: how many of a round's were huge or not finite.
-DESTROYED = "destroyed"  # And 1, from the round in which training diverged under poisoning.
+POISONED = "poisoned_users"  # How many of a round's users trained on poison, or sent a lie.
+DESTROYED = "destroyed"  # 1, from the round in which training diverged under poisoning.
 
 
 class Score(NamedTuple):

@@ -51,9 +51,10 @@ class Scorer:
     ) -> Outcome:
         """An image must survive the attack from each of the `starts`."""
         if self.is_destroyed(rows):  # There is nothing to attack.
+            self._notes.add("users whose model was destroyed scored 0")
             wrong = np.zeros(len(rows), bool)
             labels = torch.cat([y for _, y in self._batches(rows)]).cpu().numpy()
-            return Outcome(rows, wrong, wrong, labels=labels)
+            return Outcome(rows, wrong, wrong, labels=labels, notes=frozenset(self._notes))
         probe, source = self._checked and next(self._batches(rows[:_PROBED])), self._source
         random = bool(probe and is_random(source, probe[0][:2]))
         self._misled = bool(probe and not random and misleads(source, *probe))

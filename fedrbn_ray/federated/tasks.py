@@ -24,6 +24,7 @@ from fedrbn_ray.models.dual_bn import Statistics
 from fedrbn_ray.models.interface import dtype_of
 from fedrbn_ray.models.network import Network
 from fedrbn_ray.models.transfers import read_only
+from fedrbn_ray.poisoning.base import fits
 from fedrbn_ray.utils import plugins
 from fedrbn_ray.utils.errors import InputError
 from fedrbn_ray.utils.process_state import seed_globals
@@ -64,7 +65,13 @@ class EvalTask(Task[Outcome]):
         attack, target = sent.spec.poisoning, sent.spec.settings.backdoor_target
         if not len(rows := self.rows[batches.dataset.labels[self.rows] != target]):
             return math.nan
-        scorer = _scorer(self, f, sent, batches, self.split, trigger=attack.trigger)
+
+        def triggered(images: Tensor) -> Tensor:
+            if not fits(stamped := attack.trigger(images), images, 1):
+                raise InputError("a trigger must return images of the same shape, in [0, 1]")
+            return stamped
+
+        scorer = _scorer(self, f, sent, batches, self.split, trigger=triggered)
         return percent((scorer.predictions(rows) == target).cpu().numpy())
 
     def _metrics(self, f: Network, sent: Broadcast, batches: Batches) -> dict[str, float]:

@@ -141,11 +141,10 @@ class Trainer:
 
     def _poisoned_round(self, state: State, server: Server) -> tuple[State, list[Update]]:
         """A model that the attack destroys is a result, and no failure."""
+        clients = PoisonedRound(self._clients, self._names.parameters, server.logged)
         if not state.destroyed:
             with suppress(DivergedError):
-                return run_round(
-                    state, server, PoisonedRound(self._clients, self._names.parameters)
-                )
+                return run_round(state, server, clients)
         server.logged[DESTROYED] = 1
         return state.as_destroyed(), []
 

@@ -39,6 +39,8 @@ def robust_aggregate(settings: Settings, server: ServerRound, updates: Updates) 
     usable = [k for k, model in enumerate(models) if _is_usable(model, before)]
     weights = torch.tensor([updates.weights[k] for k in usable], dtype=torch.float64)
     if not weights.sum():
+        if settings.poisons(server.round):  # The round may have drawn only malicious users.
+            return server.shared
         raise DivergedError("no user's update is finite")
 
     def apply(rule: Rule, names: Sequence[str], users: list[int]) -> Tensors:

@@ -106,3 +106,10 @@ class Poisoning:
 
     def _overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Poisoning, hook)
+
+
+def fits(given: object, like: Tensor, most: int) -> bool:
+    """Returns whether a hook gave a tensor of that shape, with values from 0 to `most`."""
+    if not (isinstance(given, Tensor) and given.shape == like.shape):
+        return False
+    return bool(((given > -1e-3) & (given < most + 1e-3)).all())  # Interpolation rounds.

@@ -186,6 +186,12 @@ class Configuration:
         ratio, role = self.values(("malicious_ratio", "malicious_role"))
         return (ratio, role) if ratio else None
 
+    @cached_property
+    def malicious_by_seed(self) -> dict[int, set[int]]:
+        """Returns their ids, which also depend on who is AT."""
+        seeds = (item for item in self.by_seed.items() if self.malicious and item[1].result)
+        return {n: set(seed.users.query("role == 'malicious'")["user"]) for n, seed in seeds}
+
     @property
     def demoting_budgets(self) -> str | None:
         """Returns the attack budgets, if a 0 among them makes an AT user an ST user."""

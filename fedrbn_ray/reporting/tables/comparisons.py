@@ -125,7 +125,9 @@ def _may_meet(first: _Side, second: _Side, named: Set[str]) -> bool:
     """Without the same malicious users, the means would be over other users: an attack could gain
     points by taking the weakest out of the mean."""
     closed = {"data", *({"poisoning"} - named)}
+    ours, theirs = first[0].malicious_by_seed, second[0].malicious_by_seed
     same_users = first[0].malicious == second[0].malicious
+    same_users &= all(ours[seed] == theirs[seed] for seed in ours.keys() & theirs.keys())
     versions = "version" in named or _same_versions(first, second)
     return same_users and versions and not _differences(first, second) & closed
 

@@ -210,6 +210,39 @@ def test_a_destroyed_model_is_a_result(digits, tmp_path):
     assert np.isnan([result["asr"], result["entropy"]]).all()
     assert "diverged under poisoning in round 1" in result["notes"]
     assert list(api.evaluate(run, backend="local").ra) == [0]
+    with pytest.raises(ValueError, match="poisoning destroyed the model"):
+        api.export(run, 0)
+
+
+def test_a_round_of_malicious_users_alone_does_not_beat_a_robust_rule():
+    trainer = federation("non-finite", (0, 1, 2), aggregator="median", users_per_round=1)
+    assert not run_rounds(trainer, 6).destroyed
+
+
+@pytest.mark.parametrize("values", [{"method": "fatbn"}, {"propagation": "robust"}])
+def test_a_statistic_that_is_not_finite_reaches_no_unseen_user(digits, tmp_path, values):
+    values = BRIEF | values | {"poisoning": own(Negative), "unseen_ratio": 0.2}
+    run = api.train(digits, out=tmp_path / "r", **values)
+    assert "destroyed" not in str(run.results.notes[0])
+    assert run.model(9)(run.data(9)[0]).isfinite().all()
+
+
+@pytest.mark.parametrize(("role", "idle"), [("st", True), ("at", False)])
+def test_an_attack_that_had_no_effect_says_so(digits, tmp_path, role, idle):
+    values = BRIEF | {"poisoning": "bn-statistics", "malicious_role": role, "rounds": 1}
+    (notes,) = api.train(digits, out=tmp_path / "r", **values).results.notes
+    assert ("no malicious user had changed" in notes) == idle
+
+
+class Blended(Backdoor):
+    def __init__(self):
+        self.pattern = torch.rand(3)
+
+
+def test_what_an_attack_draws_when_it_is_made_is_always_the_same():
+    spec = federation(own(Blended)).spec
+    first, _ = spec.poisoning.pattern, torch.manual_seed(1)
+    assert first.equal(spec.poisoning.pattern)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +262,11 @@ def test_a_resume_gives_the_same(digits, tmp_path, values):
     assert same(first, second)
 
 
-class Misspelt(api.Poisoning):
+class OnlyTrigger(api.Poisoning):
+    trigger = Backdoor.trigger
+
+
+class Misspelt(Backdoor):
     def update(self, coalition):
         return -coalition.updates
 
@@ -241,7 +278,8 @@ class Misspelt(api.Poisoning):
         ({"poisoning": "label-flip", "poisoning_scale": 2}, "poisoning_scale has no effect"),
         ({"poisoning": "alie", "poisoning_start": 3}, "after the last of the 2 rounds"),
         ({"poisoning": "backdoor", "backdoor_target": 10}, "the last class is 9"),
-        ({"poisoning": own(Misspelt)}, "has none of the hooks"),
+        ({"poisoning": own(Misspelt)}, "did you mean 'updates'"),
+        ({"poisoning": own(OnlyTrigger)}, "has none of the hooks"),
         ({"poisoning": own(own)}, "no subclass of fedrbn_ray.api.Poisoning"),
         ({"malicious_ratio": 1}, "none of the 10 user.s. honest"),
         ({"malicious_role": "at", "at_ratio": 0}, "there is no AT user"),
@@ -266,6 +304,21 @@ class NoLabels(api.Poisoning):
         return images
 
 
+class NextLabel(api.Poisoning):
+    def batch(self, images, labels):
+        return images, labels + 1
+
+
+class Bytes(api.Poisoning):
+    def batch(self, images, labels):
+        return 255 * images, labels
+
+
+class LoneSpread(api.Poisoning):
+    def updates(self, coalition):
+        return coalition.updates * 0 / 0
+
+
 class WrongName(api.Poisoning):
     def statistics(self, coalition, user):
         return {"bn1.weight": torch.ones(4)}
@@ -273,7 +326,14 @@ class WrongName(api.Poisoning):
 
 @pytest.mark.parametrize(
     ("attack", "message"),
-    [(ShortUpdate, r"not \(1, 3\)"), (NoLabels, "images and labels"), (WrongName, "bn1.weight")],
+    [
+        (ShortUpdate, r"not \(1, 3\)"),
+        (NoLabels, "images and labels"),
+        (WrongName, "bn1.weight"),
+        (NextLabel, "labels from 0 to 2"),
+        (Bytes, "pixels from 0 to 1"),
+        (LoneSpread, "gave NaN"),
+    ],
 )
 def test_a_hook_that_returns_the_wrong_thing_is_named(attack, message):
     with pytest.raises(InputError, match=message):

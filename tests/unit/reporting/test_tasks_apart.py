@@ -202,6 +202,12 @@ def test_no_row_stands_in_for_a_failed_partner_or_for_other_honest_users(tmp_pat
         differences(run, "malicious_ratio=0.4", "malicious_ratio=0.2")
 
 
+def test_rows_whose_at_users_make_others_malicious_are_no_pair(tmp_path):
+    space = "method: fatbn\nat_ratio: [0.2, 0.6]\nmalicious_ratio: 0.5\nmalicious_role: at"
+    with pytest.raises(InputError, match="the same malicious users"):
+        differences(dictated(tmp_path / "run", space), "at_ratio=0.6", "at_ratio=0.2")
+
+
 def test_malicious_users_are_in_no_score_and_are_listed_apart(sweep):
     where = ["poisoning=ipm", "method=fatavg", "aggregator=mean"]
     (row,) = rows(sweep, "users", where=where)
