@@ -142,24 +142,18 @@ class TrialRunner:
         return Finished(**vars(final), weights=weights, files=files)
 
     def _with_notes(self, final: FinalReport) -> FinalReport:
-        if broken := sum(report.logged.get(BROKEN, 0) for report in self._checkpoints.reports):
-            note = f"{broken:.0f} update(s) were huge or not finite, and left to the aggregator"
-            final = replace(final, notes=[*final.notes, note])
-        if lost := [each.round for each in self._checkpoints.reports if DESTROYED in each.logged]:
-            note = (
-                f"training diverged under poisoning in round {lost[0]}, which destroyed the model"
-            )
-            final = replace(final, notes=[*final.notes, note])
-        so_far = (each.logged for each in self._checkpoints.reports if each.round <= final.round)
-        if self._trial.settings.poisons(final.round) and not any(
-            each.get(POISONED) for each in so_far
-        ):
-            note = "no malicious user had changed a batch, an update or a statistic that others get"
-            final = replace(final, notes=[*final.notes, note])
+        logs, notes = [report.logged for report in self._checkpoints.reports], [*final.notes]
+        if broken := sum(log.get(BROKEN, 0) for log in logs):
+            notes += [f"{broken:.0f} update(s) were huge or not finite, and left to the aggregator"]
+        if lost := [round_ for round_, log in enumerate(logs, 1) if DESTROYED in log]:
+            notes += [f"training diverged under poisoning in round {lost[0]}"]
+        acted = any(log.get(POISONED) for log in logs[: final.round])
+        if self._trial.settings.poisons(final.round) and not acted:
+            notes += ["no malicious user had changed a batch, an update or a statistic for others"]
         mixed = sorted(self._checkpoints.trained_with)
         # The result will name what tested it, which may have trained no round at all.
         ours = (each.startswith(self._release) and each.endswith(self._code) for each in mixed)
         if len(mixed) > 1 or not all(ours):
             note = f"it trained with {' and with '.join(mixed)}, so no unbroken run gives the same"
-            return replace(final, notes=[*final.notes, note])
-        return final
+            notes.append(note)
+        return replace(final, notes=notes)

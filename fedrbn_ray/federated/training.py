@@ -164,9 +164,8 @@ class Trainer:
             local = propagate_uniformly(self._names.bn_layers, local, sources, targets)
         bn: Statistics = "adv" if method.dual_bn and test_bn != "clean" and sources else "clean"
         honest = [user.id for user in users if not user.malicious]
-        asked, ids = (
-            (range(len(users)), stand_ins(users, local)) if split == "test" else [honest] * 2
-        )
+        asked = range(len(users)) if split == "test" else honest
+        ids = stand_ins(users, local) if split == "test" else honest
         spread = (place * (len(honest) - 1) // (EXAMPLES - 1) for place in range(EXAMPLES))
         shown = {ids[honest[k]] for k in spread if split == "test"}
         tasks = [

@@ -35,7 +35,7 @@ class _Own(NamedTuple):
 class _UndeclaredError(InputError, AttributeError): ...
 
 
-class _Declared(Settings):
+class Declared(Settings):
     """The run's settings, without those that the method would have to declare."""
 
     def __getattr__(self, name: str) -> Any:
@@ -134,7 +134,7 @@ def make_method(settings: Settings) -> Method:
     own = _own_settings(cast(type, kind)).items()
     values = {each.attribute: settings.own.get(key, each.default) for key, each in own}
     vars(method).update(values)
-    method.settings = _Declared.of(settings, kind.reads)
+    method.settings = Declared.of(settings, kind.reads)
     for hook in _HOOKS:
         ours = getattr(Propagation, hook)
         if callable(ours) and not callable(getattr(kind, hook, ours)):
@@ -159,7 +159,7 @@ def show_mixing_settings(method: Method, settings: Settings) -> None:
     trials in which it ignores them."""
     if method.propagates:
         reads = [*method.reads, "propagation", "weights", "temperature"]
-        method.settings = _Declared.of(settings, reads)
+        method.settings = Declared.of(settings, reads)
 
 
 def mixes_as_fedrbn(method: Method) -> bool:

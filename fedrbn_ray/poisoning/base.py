@@ -76,7 +76,7 @@ class Poisoning:
     scale: float = 1
     """The attack's strength. `--poisoning-scale` replaces it."""
     settings: Settings
-    """The run's settings, as attributes."""
+    """The run's settings, as attributes, without `rounds` and those of the method."""
     num_classes: int
     """How many classes the data has."""
 

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 from fedrbn_ray.config.catalogue import POISONINGS
 from fedrbn_ray.config.schema import Settings
+from fedrbn_ray.methods.registry import Declared
 from fedrbn_ray.poisoning.base import Poisoning
 from fedrbn_ray.utils import plugins
 from fedrbn_ray.utils.errors import InputError, unknown
@@ -38,7 +39,7 @@ def _check_spelling(kind: type[Poisoning], name: str) -> None:
 def make_poisoning(settings: Settings, num_classes: int) -> Poisoning:
     kind = poisoning_class(settings.poisoning)
     attack = kind.__new__(kind)
-    attack.settings, attack.num_classes = settings, num_classes
+    attack.settings, attack.num_classes = Declared.of(settings, reads=()), num_classes
     if plugins.is_reference(settings.poisoning):
         _check_spelling(kind, settings.poisoning)
         with generators_restored():  # So that a random trigger is the same in every instance.

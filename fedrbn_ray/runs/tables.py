@@ -42,14 +42,14 @@ def _for_every_point(row: Row, points: Sequence[Any]) -> Iterator[Row]:
     merged = [name for name in MAKES_USERS if len({each[name] for each in asked}) > 1]
     if not row["at_domains"]:  # Nobody is AT.
         merged = [name for name in merged if name != "at_domains"]
+    row = with_later_settings(row, propagates=any(each["propagation"] for each in asked))
     for values in dict.fromkeys(tuple(each[name] for name in merged) for each in asked or [row]):
-        yield with_later_settings(row, any(each["propagation"] for each in asked)) | dict(
-            zip(merged, values, strict=True)
-        )
+        yield row | dict(zip(merged, values, strict=True))
 
 
 def user_rows(trials: Iterable[str], results: Mapping[str, Result]) -> list[Row]:
-    return [row for name in trials if name in results for row in results[name].users]
+    rows = (row for name in trials if name in results for row in results[name].users)
+    return [{"malicious": False} | row for row in rows]  # Older runs had no such users.
 
 
 def round_rows(trials: Mapping[str, Any], logs: Mapping[str, list[Row]]) -> list[Row]:

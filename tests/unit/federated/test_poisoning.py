@@ -319,6 +319,11 @@ class LoneSpread(api.Poisoning):
         return coalition.updates * 0 / 0
 
 
+class ReadsRounds(api.Poisoning):  # A resume may add rounds.
+    def updates(self, coalition):
+        return coalition.updates * (coalition.round == self.settings.rounds)
+
+
 class WrongName(api.Poisoning):
     def statistics(self, coalition, user):
         return {"bn1.weight": torch.ones(4)}
@@ -333,6 +338,7 @@ class WrongName(api.Poisoning):
         (NextLabel, "labels from 0 to 2"),
         (Bytes, "pixels from 0 to 1"),
         (LoneSpread, "gave NaN"),
+        (ReadsRounds, "to read rounds"),
     ],
 )
 def test_a_hook_that_returns_the_wrong_thing_is_named(attack, message):
