@@ -37,7 +37,8 @@ class State:
     @property
     def destroyed(self) -> bool:
         """Returns whether training diverged under poisoning, which leaves nothing but NaN."""
-        return all(np.isnan(a).all() for a in (self.shared | self.local[0]).values() if _is_real(a))
+        model = self.shared | next(iter(self.local.values()))
+        return all(np.isnan(array).all() for array in model.values() if _is_real(array))
 
     def as_destroyed(self) -> "State":
         shared, local = (

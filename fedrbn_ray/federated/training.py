@@ -131,7 +131,8 @@ class Trainer:
         else:
             state, updates = run_round(state, server, self._clients)
         results = [item for update in updates for item in update.users.items()]
-        honest = [each.losses for k, each in results if not self.users[k].malicious]
+        malicious = {user.id for user in self.users if user.malicious}
+        honest = [each.losses for k, each in results if k not in malicious]
         losses = {  # fmean sums exactly, so the users' order does not matter.
             name: fmean(each[name] for each in honest if name in each)
             for name in sorted({name for each in honest for name in each})

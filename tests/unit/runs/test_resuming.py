@@ -132,7 +132,7 @@ def test_a_format_1_run_from_before_checkpoints_is_taken_up_whole(tmp_path):
     users = users.sort_values(
         "trial", key=lambda n: n.map(places), kind="stable", ignore_index=True
     )
-    assert_frame_equal(table(old, "users").drop(columns=later), users)
+    assert_frame_equal(table(old, "users").drop(columns=later), users.assign(malicious=False))
     assert table(old, "users")[later].isna().all(axis=None)
 
 
