@@ -34,6 +34,8 @@ def test_every_ra_and_sa_in_a_table_is_in_a_file_that_its_section_links():
         measured = {pair for name in names for pair in spreads(ROOT / "docs" / name)}
         shown = re.findall(rf"\| ({SPREAD}) \| ({SPREAD}) (?=\|)", section)
         assert set(shown) <= measured, section.partition("\n")[0]
+        means = {tuple(each.partition(" ")[0] for each in pair) for pair in measured}
+        assert set(re.findall(r"\| (\d+\.\d) / (\d+\.\d)", section)) <= means
         checked += 2 * len(shown)
     assert 0 < checked == len(re.findall(rf"\| {SPREAD}", PAGE))
 
