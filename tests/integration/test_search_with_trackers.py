@@ -1,6 +1,7 @@
 """Optuna, ASHA and the trackers, together."""
 
 import json
+import re
 import socket
 import sys
 
@@ -46,8 +47,10 @@ def test_a_whole_search_with_every_tracker(digits, tmp_path, monkeypatch):
     logs = [path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb")]
     assert len(logs) == 4 and all(b"val_ra" in log for log in logs)
     sent = b"".join(logs) + repr([(run.data, run.info.user_id) for run in runs]).encode()
-    private = [tmp_path, sys.prefix, socket.gethostname(), "--track", "requirements.txt"]
+    private = [tmp_path, sys.prefix, "--track", "requirements.txt"]
     assert not [each for each in private if str(each).encode() in sent]
+    # As a word, since a short name turns up in random ids.
+    assert not re.search(rf"\b{re.escape(socket.gethostname())}\b".encode(), sent)
     assert not list(tmp_path.glob("wandb/offline-run-*/files/*"))
 
     killed = manifest(out)  # Between a trial's last row and the record of its stop.
