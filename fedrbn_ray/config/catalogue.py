@@ -38,7 +38,8 @@ POISONINGS = {
     "bn-mimic": "fedrbn_ray.poisoning.bn_statistics:BNMimic",
     "bn-adaptive": "fedrbn_ray.poisoning.bn_statistics:BNAdaptive",
 }
-COUNTING = ("trimmed-mean", "krum", "multi-krum")  # These must be told how many are malicious.
+# These are told f, how many are malicious, and need 2f users in a round and so many more.
+COUNTING = {"trimmed-mean": 1, "krum": 3, "multi-krum": 3}
 AGGREGATORS = ("mean", "median", *COUNTING, "geometric-median", "clipped-mean")
 ATTACKS = ("fgsm", "pgd", "cw", "pgd-l2", "square", "autoattack", "transfer", "corruptions")
 # What the extras of these names install.

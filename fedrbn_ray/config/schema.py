@@ -462,7 +462,7 @@ ONLY_IF: dict[str, tuple[str, tuple[str, ...]]] = {
     "poisoning_start": ("poisoning", (*list(POISONINGS)[1:], _OWN_CODE)),
     "poisoning_scale": ("poisoning", (*(n for n in POISONINGS if n not in _UNSCALED), _OWN_CODE)),
     "backdoor_target": ("poisoning", (*_BACKDOORS, _OWN_CODE)),
-    "assumed_malicious": ("aggregator", COUNTING),
+    "assumed_malicious": ("aggregator", tuple(COUNTING)),
     "update_clip": ("aggregator", ("clipped-mean",)),
     "update_noise": ("aggregator", ("clipped-mean",)),
 }

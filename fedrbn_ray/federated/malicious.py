@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fedrbn_ray.federated.batches import in_unit_range
-from fedrbn_ray.federated.messages import Broadcast, Executor, TrainTask, Update, UserUpdate
+from fedrbn_ray.federated.messages import (
+    Broadcast,
+    Executor,
+    TrainTask,
+    Update,
+    UserUpdate,
+    by_user,
+)
 from fedrbn_ray.federated.reports import POISONED
 from fedrbn_ray.federated.spec import TrialSpec
 from fedrbn_ray.federated.tasks import DataTask
@@ -34,8 +41,7 @@ class PoisonedRound:
 
     def train(self, broadcast: Broadcast, tasks: Sequence[TrainTask]) -> list[Update]:
         updates = self._clients.train(broadcast, [_with_true_statistics(task) for task in tasks])
-        results = {k: each for update in updates for k, each in update.users.items()}
-        forged = self._forged(broadcast, tasks, results)
+        forged = self._forged(broadcast, tasks, by_user(updates))
         self._log[POISONED] = len(forged)
         return [
             replace(update, users={k: forged.get(k, each) for k, each in update.users.items()})

@@ -85,6 +85,12 @@ class Update:
     drift: Arrays  # The same sum of the changes to frozen parameters, for any that changed.
 
 
+def by_user(updates: Sequence[Update]) -> dict[int, UserUpdate]:
+    """Returns the users' results in the order of their ids, whichever client had them."""
+    results = {k: each for update in updates for k, each in update.users.items()}
+    return {k: results[k] for k in sorted(results)}
+
+
 class Executor(Protocol):
     """Whatever does the users' work: one `Client`, or a pool of actors that hold one each."""
 

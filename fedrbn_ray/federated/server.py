@@ -13,7 +13,7 @@ from torch import Tensor
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.users import User
 from fedrbn_ray.federated.exact_sum import can_sum, weighted_mean
-from fedrbn_ray.federated.messages import Broadcast, TrainTask, Update, UserUpdate
+from fedrbn_ray.federated.messages import Broadcast, TrainTask, Update, by_user
 from fedrbn_ray.federated.reports import BROKEN
 from fedrbn_ray.federated.server_optimizer import server_step, with_average
 from fedrbn_ray.federated.spec import TrialSpec
@@ -101,7 +101,7 @@ class Server:
             raise RuntimeError("the clients' sums do not hold each of the round's users once")
         # The local back end's clients have drawn from this process's generators.
         seed_globals(self._spec.settings.seed, "server", self._round)
-        results = _by_user(updates)
+        results = by_user(updates)
         work = sum((each.work for each in results.values()), state.work + Counter(rounds=1))
         return replace(
             state,
@@ -116,14 +116,16 @@ class Server:
     def aggregate(
         self, state: State, users: list[UserInfo], weights: list[float], updates: list[Update]
     ) -> Arrays:
-        mean, results = _mean(state.shared, updates), _by_user(updates).values()
+        results = by_user(updates).values()
         models = [each.model for each in results] if self._spec.needs_models else None
         if models and (unsummed := [each.model for each in results if not each.summed]):
             if broken := sum(not can_sum(state.shared, model) for model in unsummed):
                 self.logged[BROKEN] = broken
             mean = _mean_of_models(models, weights)
-        elif self._spec.settings.aggregator == "mean" and not overrides(self.method, "aggregate"):
-            return mean
+        else:
+            mean = _mean(state.shared, updates)
+            if self._spec.settings.aggregator == "mean" and not overrides(self.method, "aggregate"):
+                return mean
         server, extras = self.view(state), [to_tensors(each.extras) for each in results]
         users = [server.users[user.id] for user in users]  # With this round's losses.
         shown = Updates(users, weights, to_tensors(mean), extras, models)
@@ -216,12 +218,6 @@ def _info(user: User, state: State, settings: Settings) -> UserInfo:
     losses = dict(sorted(state.losses.get(user.id, {}).items()))
     trained, steps = user.id in state.trained, user.attack_steps(settings)
     return UserInfo(user.id, user.domain, user.at, len(user.train), losses, trained, steps)
-
-
-def _by_user(updates: Sequence[Update]) -> dict[int, UserUpdate]:
-    """In the order of their ids, whichever client had them."""
-    results = {k: each for update in updates for k, each in update.users.items()}
-    return {k: results[k] for k in sorted(results)}
 
 
 def _checked(hook: str, tensors: object, before: Arrays, whole: bool = True) -> Arrays:

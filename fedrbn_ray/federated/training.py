@@ -14,7 +14,7 @@ from fedrbn_ray.federated.algorithm import run_round
 from fedrbn_ray.federated.initial_weights import InitialWeights
 from fedrbn_ray.federated.joining import join
 from fedrbn_ray.federated.malicious import PoisonedRound
-from fedrbn_ray.federated.messages import Broadcast, Executor, Update
+from fedrbn_ray.federated.messages import Broadcast, Executor, Update, by_user
 from fedrbn_ray.federated.reports import (
     DESTROYED,
     Alpha,
@@ -130,7 +130,7 @@ class Trainer:
             state, updates = self._poisoned_round(state, server)
         else:
             state, updates = run_round(state, server, self._clients)
-        results = [item for update in updates for item in update.users.items()]
+        results = by_user(updates).items()
         malicious = {user.id for user in self.users if user.malicious}
         honest = [each.losses for k, each in results if k not in malicious]
         losses = {  # fmean sums exactly, so the users' order does not matter.

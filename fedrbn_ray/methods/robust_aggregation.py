@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from fedrbn_ray.config.catalogue import COUNTING
 from fedrbn_ray.config.schema import Settings
 from fedrbn_ray.datasets.users import malicious_count
 from fedrbn_ray.methods.aggregators import RULES, Changes, Rule, median
@@ -12,14 +13,12 @@ from fedrbn_ray.methods.views import ServerRound, Updates
 from fedrbn_ray.models.arrays import Arrays, Tensors
 from fedrbn_ray.utils.errors import DivergedError, InputError
 
-_MORE_THAN_TWICE = {"trimmed-mean": 1, "krum": 3, "multi-krum": 3}  # A rule needs 2f and so many.
-
 
 def assumed_malicious(settings: Settings, at: Sequence[bool], in_a_round: int) -> int:
     """Returns f, given which users are AT. It refuses one that the rule cannot withstand."""
     if isinstance(f := settings.assumed_malicious, str):
         f = max(1, -(-malicious_count(settings, at) * in_a_round // len(at)))
-    if (more := _MORE_THAN_TWICE.get(settings.aggregator)) and in_a_round < 2 * f + more:
+    if (more := COUNTING.get(settings.aggregator)) and in_a_round < 2 * f + more:
         lower = (
             f"set assumed_malicious to {most}, or "
             if (most := (in_a_round - more) // 2) >= 0
@@ -53,7 +52,7 @@ def robust_aggregate(settings: Settings, server: ServerRound, updates: Updates) 
     adv = [name for name in before if name.endswith((".adv_mean", ".adv_var"))]
     at_users = [k for k in usable if updates.users[k].at] or usable
     # Statistics dwarf the parameters' changes, and would decide every distance.
-    rest = (name for name in before if name not in {*server.parameter_names, *adv})
+    rest = sorted(before.keys() - {*server.parameter_names, *adv})
     others = [n for n in rest if any((models[k][n] != before[n]).any() for k in usable)]
     return (
         server.shared

@@ -27,10 +27,8 @@ from fedrbn_ray.utils.text import printable
 
 SCORES = {"ra": "RA (%)", "sa": "SA (%)"}
 COLUMN, PAGE = 3.25, 6.75  # Inches, as in most papers of two columns.
-FACETS = TASK - {
-    *AT_SETTING,
-    "seed",
-}  # What panels differ in. Each figure has its own way with who is AT.
+# What panels differ in. Each figure has its own way with who is AT.
+FACETS = TASK - {*AT_SETTING, "seed"}
 _MOST_SERIES, _MOST_TASKS = 20, 3
 _MOST_FIGURES = 24
 _MARKERS: list[Any] = [*"osD^vP<X>*pd", (4, 1, 0), (3, 1, 0), (6, 1, 0), (4, 1, 45), (3, 1, 180)]
