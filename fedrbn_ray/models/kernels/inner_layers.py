@@ -42,7 +42,7 @@ def traced_layers(module: nn.Module) -> Pairs:
 
 
 class _Folds:
-    """Apart from `InnerLayers`, in which a cycle would keep old kernels until a collection."""
+    """Apart from `InnerLayers`, in which a cycle would keep old weights until a collection."""
 
     def __init__(self) -> None:
         self.unread: dict[str, Tensor] = {}

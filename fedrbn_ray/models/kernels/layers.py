@@ -21,7 +21,6 @@ _Kind = TypeVar("_Kind", bound=nn.Module)
 
 # The DFT's products are small, and run at about half the rate of a direct convolution.
 _DFT_SAVING = 2.5
-_FEW_IMAGES = 8  # Fewer do not repay a deep network's transformed kernels.
 _LARGEST_SPECTRUM = 2**25  # Elements of a layer's transformed kernels.
 
 
@@ -101,10 +100,12 @@ def fixed_conv(
         assert bn.running_mean is not None and bn.running_var is not None
         folded = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
         weight, bias = fuse_conv_bn_weights(weight, bias, *folded)
-    if inner and cpu_kernels:  # All after it follow, and a DFT has this layout anyway.
+    if inner and cpu_kernels:  # All after it follow.
         weight = weight.contiguous(memory_format=torch.channels_last)
     fixed = conv, weight.detach(), bias if bias is None else bias.detach()
-    return _FixedConv(*fixed, _FEW_IMAGES if inner else 0) if cpu_kernels else _direct(*fixed)
+    # In a deep network, the DFT's many transformed kernels would cost more than they save.
+    prepares = cpu_kernels and not (inner and conv.in_channels > 3)
+    return _FixedConv(*fixed) if prepares else _direct(*fixed)
 
 
 def _fixed_linear(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -115,14 +116,14 @@ def _fixed_linear(layer: nn.Linear, x: Tensor) -> Tensor:
 class _FixedConv:
     """Prepares the kernels once for each size of image."""
 
-    def __init__(self, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None, fewest: int) -> None:
+    def __init__(self, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> None:
         self._prepare = partial(_convolution, conv, weight, bias, fixed=True)
-        self._direct, self._fewest = _direct(conv, weight, bias), fewest
+        self._direct = _direct(conv, weight, bias)
         self._prepared: dict[torch.Size, Layer] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
         # A model may have an autocast of its own, and a DFT needs more bits.
-        if len(x) < self._fewest or torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled("cpu"):
             return self._direct(x)
         size = x.shape[1:]
         if size not in self._prepared:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 # Up to this inner size, BLAS reads a product's large matrix where it lies, and does not repack it.
 _SLAB = 32
-_FEW_ROWS = 48  # With more, repacking pays.
 
 
 def is_wide(weight: Tensor, x: Tensor) -> bool:
@@ -33,20 +32,15 @@ def add_product(weight: Tensor, delta: Tensor, x: Tensor, scale: float) -> None:
 
 
 class _Streamed(torch.autograd.Function):
-    """BLAS repacks the weights in every call. With the roles swapped, oneDNN repacks the batch."""
+    """BLAS repacks the weights in every call. In these roles, oneDNN reads them where they lie."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "")
-        return y.T.clone(memory_format=torch.contiguous_format)
+        pair = (weight, x.contiguous()) if (swapped := weight.is_contiguous()) else (x, weight)
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(*pair, None, "none", [], "")
+        return y.T.clone(memory_format=torch.contiguous_format) if swapped else y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (weight,) = ctx.saved_tensors
-        if len(gradient) > _FEW_ROWS:
-            return gradient @ weight, None
-        total = gradient.new_zeros(len(gradient), weight.shape[1])
-        for columns, rows in zip(gradient.split(_SLAB, 1), weight.split(_SLAB), strict=True):
-            total.addmm_(columns, rows)
-        return total, None
+        return product(gradient, ctx.saved_tensors[0].T), None

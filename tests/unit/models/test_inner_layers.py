@@ -1,7 +1,5 @@
 """Fast paths inside a module that is no `nn.Sequential`."""
 
-import gc
-import weakref
 from dataclasses import replace
 
 import pytest
@@ -16,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedrbn_ray.attacks.objectives import input_gradient
 from fedrbn_ray.federated.model_checks import model_facts
 from fedrbn_ray.federated.spec import TrialSpec
-from fedrbn_ray.models.kernels import dft_conv
 from fedrbn_ray.models.kernels.inner_layers import traced_layers
 from fedrbn_ray.models.quirks import ModelQuirks
 from fedrbn_ray.utils.errors import InputError
@@ -135,12 +132,10 @@ def test_an_attack_sees_the_plain_model(model):
     assert_close(*(attack_step(f, 32, 8)[:2] for f in networks(spec)))
 
 
-@pytest.mark.parametrize(("model", "side"), [(Wide, 8), ("cifar-resnet18", 16)])
-def test_deep_layers_take_the_dft(model, side):
-    ours, plain = (attack_step(f, 12, side) for f in networks(checked(model, side)))
+def test_a_resnet_keeps_its_gradient_and_its_layout():
+    ours, plain = (attack_step(f, 12, 16) for f in networks(checked("cifar-resnet18", 16)))
     assert_close(ours[:2], plain[:2])
     assert ours[1].stride() == plain[1].stride()
-    assert ours[2].get_flop_counts()["Global"][torch.ops.aten.bmm] > 0
 
 
 def test_training_after_an_attack_finds_the_layers_as_they_were():
@@ -175,10 +170,11 @@ def test_a_kept_network_follows_parameters_that_a_method_changes_itself():
 
 
 def test_a_models_own_autocast_gets_no_dft():
-    f = checked(Wide).network()
-    with torch.autocast("cpu"), FlopCounterMode(display=False) as counter:
-        f.fixed("adv")(torch.rand(32, 3, 8, 8))
-    assert torch.ops.aten.bmm not in counter.get_flop_counts()["Global"]
+    f = checked("digit-net", 28).network().fixed("adv")
+    for autocast in (False, True):
+        with torch.autocast("cpu", enabled=autocast), FlopCounterMode(display=False) as counter:
+            f(torch.rand(32, 3, 28, 28))
+        assert (torch.ops.aten.bmm in counter.get_flop_counts()["Global"]) != autocast
 
 
 @pytest.mark.parametrize("model", [ScalesItsKernels, Views])
@@ -195,21 +191,3 @@ def test_a_branch_that_the_trace_missed_is_an_error_and_no_wrong_score(monkeypat
 
 def test_a_stored_trial_whose_model_was_not_checked_for_them_gets_none():
     assert not ModelQuirks.stored({"handling": {"plain": False}}).inner_layers
-
-
-def test_a_steps_kernels_are_freed_without_a_collection(monkeypatch):
-    """They are 0.4 GB for a ResNet-18, and few enough objects for Python not to hurry."""
-    f, made, kind = checked(Wide).network(), [], dft_conv.DftConv
-
-    def noted(*arguments):
-        made.append(weakref.ref(conv := kind(*arguments)))
-        return conv
-
-    monkeypatch.setattr(dft_conv, "DftConv", noted)
-    gc.disable()
-    try:
-        f.fixed("adv")(torch.rand(32, 3, 8, 8))
-        f.train()
-        assert made and not any(each() for each in made)
-    finally:
-        gc.enable()
