@@ -8,7 +8,7 @@ from logging.handlers import BufferingHandler
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedrbn_ray.attacks.objectives import Function
+from fedrbn_ray.attacks.slices import Function
 
 _TARGETS = 9
 # The DLR loss, which no scale of the logits weakens, needs four. So others are made up, far below.

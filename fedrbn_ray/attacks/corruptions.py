@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedrbn_ray.attacks.objectives import Function
+from fedrbn_ray.attacks.slices import Function
 
 _LEAST_SIDE = 32  # The library's.
 _OWN_GENERATOR = ("impulse_noise", "glass_blur")  # The others draw from NumPy's global one.

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedrbn_ray.attacks.objectives import Function, input_gradient
-from fedrbn_ray.attacks.slices import Repeated
+from fedrbn_ray.attacks.objectives import input_gradient
+from fedrbn_ray.attacks.slices import Function, Repeated
 
 DRAWS = 20  # As in AutoAttack's `rand` version.
 _NOISE = 4 / 255

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fedrbn_ray.attacks.norms import BALLS
-from fedrbn_ray.attacks.objectives import Function, input_gradient, without
+from fedrbn_ray.attacks.objectives import input_gradient, without
+from fedrbn_ray.attacks.slices import Function
 from fedrbn_ray.config.attack import Attack
 
 _TARGETS = 4

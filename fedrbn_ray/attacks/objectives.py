@@ -6,16 +6,14 @@ image, and in exact arithmetic the steps stay the same.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
-from fedrbn_ray.attacks.slices import Sliced
+from fedrbn_ray.attacks.slices import Function, Sliced
 
-Function = Callable[[Tensor], Tensor]
 # Larger ones keep their size, which matters where a batch's images share statistics.
 _LEAST_GRADIENT = 1e-4
 
@@ -87,5 +85,6 @@ def input_gradient(f: Function, x: Tensor, y: Tensor, objective: Function | None
     with torch.enable_grad():
         logits = f(x := x.detach().requires_grad_())
         if isinstance(objective, Objective):
-            return torch.autograd.grad(logits, x, objective.direction(logits.detach()))[0]
+            # As `grad_outputs`, it would make torch import SymPy.
+            return torch.autograd.grad((logits * objective.direction(logits.detach())).sum(), x)[0]
         return torch.autograd.grad(objective(logits), x)[0]

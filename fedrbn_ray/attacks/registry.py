@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fedrbn_ray.attacks.autoattack import AutoAttack
 from fedrbn_ray.attacks.corruptions import Corruption
-from fedrbn_ray.attacks.objectives import Function
 from fedrbn_ray.attacks.pgd import CW, PGD
+from fedrbn_ray.attacks.slices import Function
 from fedrbn_ray.attacks.square import Square
 from fedrbn_ray.config.attack import Attack
 

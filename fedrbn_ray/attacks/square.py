@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedrbn_ray.attacks.objectives import Function, margins
+from fedrbn_ray.attacks.objectives import margins
+from fedrbn_ray.attacks.slices import Function
 
 # A square covers this share of the image at first, and the last share at the end.
 _FIRST_SHARE, _LAST_SHARE = 0.3, 0.005

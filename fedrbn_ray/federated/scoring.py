@@ -1,7 +1,7 @@
 """One user's model under attack: in validation, in the test and in `evaluate` alike."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from fedrbn_ray.attacks.masking import DRAWS, averaged, has_gradient, is_random, misleads
 from fedrbn_ray.attacks.nearest_classes import attack_nearest_classes
-from fedrbn_ray.attacks.objectives import Function, input_gradient
+from fedrbn_ray.attacks.objectives import input_gradient
+from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.attacks.registry import make_attack
+from fedrbn_ray.attacks.slices import Function
 from fedrbn_ray.config.attack import Attack
 from fedrbn_ray.datasets.users import Rows
 from fedrbn_ray.federated.reports import Example, Outcome
@@ -45,11 +47,11 @@ class Scorer:
         self,
         rows: Rows,
         attack: Attack,
-        starts: Iterable[torch.Generator],
+        start: torch.Generator,
         normalized: bool,
         own: _Attack | None = None,
     ) -> Outcome:
-        """An image must survive the attack from each of the `starts`."""
+        """An image must survive the attack from each of its starts."""
         if self.is_destroyed(rows):  # There is nothing to attack.
             self._notes.add("users whose model was destroyed scored 0")
             wrong = np.zeros(len(rows), bool)
@@ -64,16 +66,17 @@ class Scorer:
                 "the model is random in evaluation mode (is F.dropout missing `training=`?), so "
                 f"attacks average over {DRAWS} draws"
             )
-        first, *restarts = (
-            own or make_attack(attack, each, self._notes, random) for each in starts
-        )
+        perturb = own or make_attack(attack, start, self._notes, random)
+        # With restarts the score is a worst case, which any fooling step settles.
+        if isinstance(perturb, PGD) and attack.restarts > 1 and self._source is self._model:
+            perturb = perturb.until_fooled
         by_gradient = (
             attack.epsilon > 0 and not own and attack.name not in ("square", "corruptions")
         )
         batches, example = list[tuple[Tensor, ...]](), None
         for x, y in self._batches(rows):
             # AutoAttack averages by itself.
-            attacked = first(source if attack.kind == "autoattack" else self._source, x, y)
+            attacked = perturb(source if attack.kind == "autoattack" else self._source, x, y)
             after, before = self._predict(attacked), self._predict(x)
             batches.append((before == y, self._survived(attacked, y, after, by_gradient), y))
             if example is None and _NO_CLASS not in (before[0], after[0]):
@@ -83,30 +86,25 @@ class Scorer:
         clean, robust, labels = (
             torch.cat(each).cpu().numpy() for each in zip(*batches, strict=True)
         )
-        robust = self._after(restarts, rows, robust, by_gradient)
+        robust = self._after(perturb, rows, robust, by_gradient, attack.restarts - 1)
         return Outcome(rows, clean, robust, example, labels=labels, notes=frozenset(self._notes))
 
     @torch.no_grad()
     def with_worst_case(self, outcome: Outcome, attack: Attack) -> Outcome:
         nearest = partial(attack_nearest_classes, attack=attack)
-        worst = self._after(
-            [nearest], outcome.images, outcome.clean & outcome.attacked, attack.epsilon > 0
-        )
+        left = outcome.clean & outcome.attacked
+        worst = self._after(nearest, outcome.images, left, attack.epsilon > 0, 1)
         return outcome._replace(worst=worst, notes=frozenset(self._notes))
 
     def _after(
-        self, attacks: Sequence[_Attack], rows: Rows, left: NDArray[np.bool_], by_gradient: bool
+        self, attack: _Attack, rows: Rows, left: NDArray[np.bool_], by_gradient: bool, tries: int
     ) -> NDArray[np.bool_]:
-        """Returns those of the images that are `left` which survive these attacks too."""
-        left = left.copy()
-        for attack in attacks:
-            survived = []
-            for x, y in self._batches(rows[left]):
-                attacked = attack(self._source, x, y)
-                survived += self._survived(
-                    attacked, y, self._predict(attacked), by_gradient
-                ).tolist()
-            left[left] = survived
+        """Returns those of the images that are `left` which survive so many tries of this too."""
+        survived, left = [], left.copy()
+        for x, y in self._batches(np.tile(rows[left], tries)):  # At once, to fill the batches.
+            attacked = attack(self._source, x, y)
+            survived += self._survived(attacked, y, self._predict(attacked), by_gradient).tolist()
+        left[left] = np.reshape(survived, (tries, left.sum())).all(0)
         return left
 
     def _survived(

@@ -8,8 +8,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from fedrbn_ray.attacks.objectives import Function
 from fedrbn_ray.attacks.own import own_attack
+from fedrbn_ray.attacks.slices import Function
 from fedrbn_ray.config.attack import Attack, scoring_attack
 from fedrbn_ray.config.schema import metrics
 from fedrbn_ray.datasets.users import Rows
@@ -44,7 +44,7 @@ class EvalTask(Task[Outcome]):
         spec, attack = sent.spec, scoring_attack(sent.spec.settings.model_dump())
         scorer = _scorer(self, f, sent, batches, self.split)
         start = spec.generator(f.device, self.split, self.user, sent.round)
-        outcome = scorer.outcome(self.rows, attack, [start], spec.normalizes_first)
+        outcome = scorer.outcome(self.rows, attack, start, spec.normalizes_first)
         if self.split == "test":
             outcome = scorer.with_worst_case(outcome, attack)
         has_trigger = spec.poisoning._overrides("trigger")
@@ -111,7 +111,7 @@ class DataTask(Task[tuple[Tensor, Tensor]]):
 
 @dataclass(frozen=True)
 class AttackTask(Task[AttackResult]):
-    """Attacks a stored model. With the run's own attack, the first start repeats the run's test."""
+    """Attacks a stored model. With the run's own attack, it repeats the run's test."""
 
     bn: Statistics
     job: str
@@ -122,12 +122,11 @@ class AttackTask(Task[AttackResult]):
     def run(self, f: Network, sent: Broadcast, batches: Batches) -> AttackResult:
         source = self.source and _source(f, sent.source or sent, *self.source)
         scorer, own = _scorer(self, f, sent, batches, "test", source), None
-        purposes = ["test", *(f"restart {n}" for n in range(1, self.attack.restarts))]
-        starts = (sent.spec.generator(f.device, each, self.user, sent.round) for each in purposes)
+        start = sent.spec.generator(f.device, "test", self.user, sent.round)
         if self.own:
             model = _module(self, sent, "test").to(f.device)
             own = partial(own_attack, plugins.load(self.own), model, self.attack)
-        found = scorer.outcome(self.rows, self.attack, starts, sent.spec.normalizes_first, own)
+        found = scorer.outcome(self.rows, self.attack, start, sent.spec.normalizes_first, own)
         flags = found.clean.tolist(), found.attacked.tolist()
         return AttackResult(self.job, self.user, *flags, {*found.notes, *_unrepeatable(f)})
 

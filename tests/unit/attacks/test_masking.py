@@ -13,6 +13,7 @@ from fedrbn_ray import api
 from fedrbn_ray.attacks.objectives import CrossEntropy, Divergence, input_gradient
 from fedrbn_ray.attacks.pgd import PGD
 from fedrbn_ray.config.attack import Attack
+from fedrbn_ray.config.evaluation import pgd
 from fedrbn_ray.federated.scoring import Scorer
 
 EPSILON = 0.01
@@ -38,7 +39,7 @@ def scored(f, x, y, attack=SHORT, source=None):
         return iter([(x[rows], y[rows])] if len(rows) else [])
 
     scorer, start = Scorer(f, source or f, batches, 0, True), torch.Generator().manual_seed(0)
-    outcome = scorer.outcome(np.arange(len(y)), attack, [start], False)
+    outcome = scorer.outcome(np.arange(len(y)), attack, start, False)
     return scorer.with_worst_case(outcome, attack)
 
 
@@ -143,3 +144,19 @@ def test_autoattack_has_its_version_for_random_models(noise, version, monkeypatc
     monkeypatch.setattr(pyautoattack.AutoAttack, "run_standard_evaluation", run)
     scored(lambda z: f(z + noise * torch.randn_like(z)), x[:2], y[:2], Attack("autoattack", 0.01))
     assert ran == [version]
+
+
+@pytest.mark.parametrize("name", ["pgd", "cw"])
+def test_restarts_leave_a_fooled_image_alone_and_lose_nothing(name):
+    f, x, y, robust = linear(2)  # With two classes, PGD finds all that there is to find.
+    attack, steps = pgd(EPSILON, 100, 3, name), []
+
+    def counted(images):
+        steps[-1] += len(images) * images.requires_grad
+        return f(images)
+
+    for model in (counted, f):  # The second is a transfer, whose source's verdict settles nothing.
+        steps.append(0)
+        assert scored(model, x, y, attack, counted).attacked.tolist() == robust.tolist()
+    fooled = len(y) - robust.sum()
+    assert fooled > 30 and 30 * fooled < steps[1] - steps[0] < 100 * fooled
