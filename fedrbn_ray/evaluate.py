@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fedrbn_ray.cli.exit_status import run_and_exit
 from fedrbn_ray.cli.flags import Parser, add_flags
+from fedrbn_ray.cli.imports import never_collected
 from fedrbn_ray.config.evaluation import Evaluation
 from fedrbn_ray.config.launch import Launch
 from fedrbn_ray.config.layers import FLAGS
@@ -17,7 +18,8 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     lists = "attack", "epsilon", "trial", "corruption", "severity"
     add_flags(parser, Evaluation.model_fields | resources, lists)
     given = vars(parser.parse_args(argv))
-    from fedrbn_ray.experiments.evaluate import run_evaluation  # Late, for a quick --help.
+    with never_collected():
+        from fedrbn_ray.experiments.evaluate import run_evaluation
 
     run_evaluation(given.pop("run"), given, FLAGS)
     return True

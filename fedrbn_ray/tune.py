@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fedrbn_ray.cli.exit_status import run_and_exit
 from fedrbn_ray.cli.flags import given_settings, make_parser, parse
+from fedrbn_ray.cli.imports import never_collected
 from fedrbn_ray.config.request import Request
 from fedrbn_ray.config.spaces import builtin_spaces, load_space
 
@@ -17,7 +18,8 @@ def _run(argv: Sequence[str] | None = None) -> bool:
     arguments = parse(parser, argv)
     space = load_space(arguments.space)
     request = Request(given_settings(arguments), arguments.config, space, arguments.seeds)
-    from fedrbn_ray.experiments.run import run_experiment  # Late, for a quick --help.
+    with never_collected():
+        from fedrbn_ray.experiments.run import run_experiment
 
     how = {name: getattr(arguments, name) for name in ("dry_run", "resume", "same_code")}
     return run_experiment(request, **how).finished

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, ray_logging, services, worker
+from ray._private.node import Node as RayNode
 
 from fedrbn_ray.backends.ray import local_setup
 from fedrbn_ray.backends.ray.nodes import live_nodes
@@ -79,11 +80,15 @@ def start_local(node: Node) -> Iterator[str]:
         for_head = {"http_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
         # Workers inherit from the head, and get the user's own values back.
         users = {name: os.getenv(name, os.getenv(name.upper(), "")) for name in for_head}
-        options = {"num_cpus": int(node.cpus), "num_gpus": node.gpus, "include_dashboard": False}
-        options |= local_setup.folders(stack) | local_setup.memory(node)
+        options = local_setup.folders(stack) | local_setup.memory(node)
+        options |= {"num_cpus": int(node.cpus), "num_gpus": node.gpus, "include_dashboard": False}
+        # At once, so that a round's sums take the place of the last one's.
+        options["_system_config"] = {"free_objects_period_milliseconds": 0}
         session = _session(for_head, address="local", runtime_env={"env_vars": users}, **options)
         with (
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # An autoscaler and the sender of usage statistics would each take 60 MB to do nothing.
+            mock.patch.multiple(RayNode, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT),
             session,
             ending_with_us(_servers()),
         ):
