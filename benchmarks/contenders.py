@@ -1,7 +1,8 @@
-"""Running one job in the product, in the serial loop and in Flower."""
+"""Running one job in the product, in the serial loop, in Flower and in Foolbox."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from benchmarks.measure import measure, row_times
+from benchmarks.measure import Measured, measure, row_times
+from fedrbn_ray import api
 from fedrbn_ray.config.request import resolve
 from fedrbn_ray.config.spaces import load_space
 from fedrbn_ray.datasets.loading import list_data, load_images
@@ -26,6 +28,7 @@ _OFFLINE = [
     *("FLWR_TELEMETRY_ENABLED=0", "FLWR_DISABLE_UPDATE_CHECK=1", "RAY_USAGE_STATS_ENABLED=0"),
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0",
 ]
+STEPS, RESTARTS = 100, 5
 # What the product's actors do for themselves: keep freed memory.
 _ALLOCATOR = [
     "env",
@@ -75,30 +78,52 @@ class Job:
 class Outcome:
     seconds: float  # Of the whole command.
     peak_bytes: int
-    round_seconds: float  # The mean without the first round, which has no calibration.
-    scores: list[list[float]] = field(default_factory=list)  # Each trial's RA and SA.
+    round_seconds: float = 0  # The mean without the first round, which has no calibration.
+    scores: list[list[float]] = field(default_factory=list)  # Each trial's RA, SA and worst RA.
     orchestration: float | None = None  # The share of a round that is no local epoch.
     macs: int | None = None
     norms: dict[str, float] = field(default_factory=dict)  # Of a baseline's last shared weights.
     whole_seconds: float | None = None  # Of the same rounds, with validation and a checkpoint.
 
 
+def _fedrbn(command: list[Any], values: dict[str, Any], folder: Path) -> Measured:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+    return measure([sys.executable, "-m", "fedrbn_ray", *command, *flags], folder / "log")
+
+
 def product(job: Job, folder: Path, **launch: object) -> Outcome:
     command = ["tune", "--space", job.space] if job.space else ["train"]
     values = job.settings | launch | {"out": folder / "run"}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
     with row_times(folder / "run/rounds.csv") as ends:
-        measured = measure([sys.executable, "-m", "fedrbn_ray", *command, *flags], folder / "log")
+        measured = _fedrbn(command, values, folder)
     results, rounds = (pd.read_csv(folder / "run" / f"{n}.csv") for n in ("results", "rounds"))
     actors = json.loads((folder / "run/manifest.json").read_text())["hardware"]["actors"]
     timed = rounds[rounds["round"] > 1]
     seconds = float(timed["train_seconds"].mean())
     orchestration = 1 - float(timed["epoch_seconds"].mean()) / actors / seconds
-    scores = results[["ra", "sa"]].to_numpy().tolist()
+    scores = results[["ra", "sa", "worst_ra"]].to_numpy().tolist()
     # Between two rows lie the first one's checkpoint, and the second one's training and validation.
     whole = (ends[-1] - ends[0]) / (len(ends) - 1)
     macs = int(results["macs"][0])
     return Outcome(*measured, seconds, scores, orchestration, macs, whole_seconds=whole)
+
+
+def evaluate(job: Job, folder: Path, run: Path, **launch: object) -> Outcome:
+    """The whole command, with its checks for masked gradients."""
+    copy = shutil.copytree(run, folder / "run")
+    values = launch | {"attack": "pgd", "steps": STEPS, "restarts": RESTARTS}
+    measured = _fedrbn(["evaluate", copy], values, folder)
+    scores = pd.read_csv(copy / "evaluations.csv")[["ra", "sa"]].to_numpy().tolist()
+    return Outcome(*measured, scores=scores)
+
+
+def foolbox(job: Job, folder: Path, run: Path, threads: int) -> Outcome:
+    stored, files = api.load_run(run), (folder / "job.pt", folder / "outcome.json")
+    users = [(stored.model(k), *stored.data(k)) for k in stored.users["user"]]
+    torch.save((users, float(stored.results["epsilon"][0]), STEPS, RESTARTS), files[0])
+    command = [sys.executable, "-m", "benchmarks.baselines.foolbox_pgd", *files, threads]
+    measured = measure([*_ALLOCATOR, *command], folder / "log")
+    return Outcome(*measured, scores=json.loads(files[1].read_text()))
 
 
 def serial(job: Job, folder: Path, threads: int) -> Outcome:

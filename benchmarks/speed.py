@@ -1,4 +1,4 @@
-"""The product against a serial PyTorch loop and Flower, in turns, on this machine."""
+"""The product against a serial PyTorch loop, Flower and Foolbox, in turns, on this machine."""
 
 import argparse
 import os
@@ -33,6 +33,8 @@ JOBS = {
         noise=500,
     ),
     "sweep": Job({}, space="lambda"),
+    # A default run is trained once, and then attacked by PGD-100 from 5 starts.
+    "evaluate": Job({}),
 }
 Contenders = dict[str, Callable[[Job, Path], Outcome]]
 
@@ -69,6 +71,15 @@ def _contenders(
     }
 
 
+def _attackers(job: Job, folder: Path, backend: str) -> Contenders:
+    contenders.product(job, folder, backend=backend)
+    run, cores = folder / "run", int(local_node().cpus)
+    return {
+        "fedrbn-ray": partial(contenders.evaluate, run=run, backend=backend),
+        "Foolbox": partial(contenders.foolbox, run=run, threads=cores),
+    }
+
+
 def _turn(job: Job, chosen: Contenders, device: str, backwards: bool, console: Console) -> Turn:
     rates, outcomes = [], {}
     for name in reversed(chosen) if backwards else chosen:
@@ -78,8 +89,9 @@ def _turn(job: Job, chosen: Contenders, device: str, backwards: bool, console: C
             outcomes[name] = outcome = chosen[name](
                 job.with_data(Path(folder, "data")), Path(folder)
             )
-        time = f"{outcome.seconds:.1f} s" if job.space else f"{outcome.round_seconds:.2f} s a round"
-        console.print(f"{name}: {time}, after {library} at {rate / 1e9:.1f}e9 MACs/s")
+        console.print(
+            f"{name}: {outcome.seconds:.1f} s, after {library} at {rate / 1e9:.1f}e9 MACs/s"
+        )
     return Turn(max(rates), outcomes)
 
 
@@ -91,8 +103,10 @@ def _spread(values: Iterable[float | None], form: str) -> str:
 
 
 def _table(job: Job, names: list[str], turns: list[Turn]) -> Table:
+    whole = "model" not in job.settings  # The command is timed, and not its rounds.
+
     def time(outcome: Outcome) -> float:
-        return outcome.seconds if job.space else outcome.round_seconds
+        return outcome.seconds if whole else outcome.round_seconds
 
     def mean_score(outcome: Outcome, which: int) -> float:
         return sum(scores[which] for scores in outcome.scores) / len(outcome.scores)
@@ -104,7 +118,7 @@ def _table(job: Job, names: list[str], turns: list[Turn]) -> Table:
     ours = names[0]
     macs = turns[0].outcomes[ours].macs or 0
     columns: dict[str, tuple[str, Callable[[Outcome, Turn], float | None]]] = {
-        "seconds" if job.space else "seconds training": (".1f", lambda o, _: time(o)),
+        "seconds" if whole else "seconds training": (".1f", lambda o, _: time(o)),
         "times ours": (".2f", lambda o, turn: time(o) / time(turn.outcomes[ours])),
     }
     if job.settings.get("eval_every") == 1:
@@ -112,6 +126,8 @@ def _table(job: Job, names: list[str], turns: list[Turn]) -> Table:
         columns["whole, times ours"] = ".2f", whole_ratio
     columns["peak GB"] = ".2f", lambda o, _: o.peak_bytes / 1e9
     if job.space:
+        columns["mean worst RA"] = ".1f", lambda o, _: mean_score(o, 2)
+    if whole:
         columns["mean RA"] = ".1f", lambda o, _: mean_score(o, 0)
         columns["mean SA"] = ".1f", lambda o, _: mean_score(o, 1)
     else:
@@ -151,8 +167,12 @@ def main() -> None:
         settings = JOBS[name].settings | {k: v for k, v in changes.items() if v is not None}
         job = replace(JOBS[name], settings=settings)
         console.print(f"\nThe {name} job, on {device} with {local_node().cpus:g} cores")
-        chosen = _contenders(job, device, arguments, console)
-        turns = [_turn(job, chosen, device, n % 2 == 1, console) for n in range(arguments.turns)]
+        with tempfile.TemporaryDirectory() as folder:
+            if name == "evaluate":
+                chosen = _attackers(job, Path(folder), arguments.backend)
+            else:
+                chosen = _contenders(job, device, arguments, console)
+            turns = [_turn(job, chosen, device, n % 2 > 0, console) for n in range(arguments.turns)]
         console.print(
             f"\nMatrix products: {_spread((t.rate / 1e9 for t in turns), '.1f')}e9 MACs/s"
         )

@@ -55,12 +55,35 @@ def propagate(bns: Sequence[State], at: Sequence[bool], settings: Settings) -> N
         bn |= {name: alpha @ stacked[name] for name in bn if ".adv_" in name}
 
 
-def evaluate(net: Net, share: Share, settings: Settings) -> Tensor:
-    """RA and SA."""
+def survives_nearest_classes(net: Net, x: Tensor, y: Tensor, epsilon: float) -> Tensor:
+    """The attack behind worst RA, which goes on only with the images that it has not fooled."""
+    left = torch.ones_like(y, dtype=torch.bool)
+    for target in net(x).scatter(1, y[:, None], -torch.inf).topk(4).indices.T:
+        if not left.any():
+            break
+        attacked, pairs = x[left], torch.stack([target, y], 1)[left]
+        low, high = (attacked - epsilon).clamp(0, 1), (attacked + epsilon).clamp(0, 1)
+        for size in (2, 2, 1, 1, 0.5, 0.5, 0.25, 0.125):
+            lag = net(attacked.requires_grad_()).gather(1, pairs).diff().sum()
+            (gradient,) = torch.autograd.grad(lag, attacked)
+            attacked = attacked.detach().sub(gradient.sign(), alpha=size * epsilon)
+            attacked.clamp_(low, high)
+        left[left.clone()] = net(attacked).argmax(1) == y[left]
+    return left
+
+
+def evaluate(net: Net, share: Share, settings: Settings, worst: bool) -> Tensor:
+    """RA and SA, and if asked worst RA."""
     net.use("adv", False)
     right = []
     for x, y in zip(share[0].split(128), share[1].split(128), strict=True):
         attacked = pgd(net, x, y, settings)
         with torch.no_grad():
-            right.append(torch.stack([net(z).argmax(1) == y for z in (attacked, x)]))
+            flags = [net(z).argmax(1) == y for z in (attacked, x)]
+        if worst:
+            flags.append((left := flags[0] & flags[1]).clone())
+            net.requires_grad_(False)
+            flags[2][left] = survives_nearest_classes(net, x[left], y[left], settings["epsilon"])
+            net.requires_grad_(True)
+        right.append(torch.stack(flags))
     return 100 * torch.cat(right, 1).float().mean(1)

@@ -34,14 +34,14 @@ def run_round(
 def run_trial(
     settings: Settings, users: list[User], checkpoint: Path
 ) -> tuple[list[float], list[float], list[float], State]:
-    """Each round's seconds in training and in all, the test RA and SA of the best round, and the
+    """Each round's seconds in training and in all, the test scores of the best round, and the
     last weights."""
 
     def score(shared: State, bns: list[State], split: str) -> Tensor:
         scores = []
         for user, bn in zip(users, bns, strict=True):
             net.layers.load_state_dict(shared | bn)
-            scores.append(evaluate(net, getattr(user, split), settings))
+            scores.append(evaluate(net, getattr(user, split), settings, split == "test"))
         return torch.stack(scores).mean(0)
 
     torch.manual_seed(settings["seed"])

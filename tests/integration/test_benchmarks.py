@@ -136,5 +136,5 @@ def test_the_command_prints_its_table():
     flags = ["--job", "sweep", "--turns", "1", "--rounds", "2", "--images", "10"]
     printed = succeed([sys.executable, "-m", "benchmarks.speed", *flags], ROOT).stdout
     assert re.search(
-        r"fedrbn-ray +[\d.]+ +1\.00( +[\d.]+){3} *\n serial loop( +[\d.]+){5}", printed
+        r"fedrbn-ray +[\d.]+ +1\.00( +[\d.]+){4} *\n serial loop( +[\d.]+){6}", printed
     )
