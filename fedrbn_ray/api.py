@@ -32,9 +32,10 @@ from fedrbn_ray.experiments.run import run_experiment
 from fedrbn_ray.federated.batches import as_tensors
 from fedrbn_ray.federated.reports import RoundReport
 from fedrbn_ray.methods.base import Method
-from fedrbn_ray.methods.baselines import FATBN, FATBNFGSM, MART, TRADES, FATAvg, FATAvgDBN, FATProx
+from fedrbn_ray.methods.baselines import FATBN, MART, TRADES, FATAvg, FATAvgDBN, FATProx
 from fedrbn_ray.methods.calfat import CalFAT
-from fedrbn_ray.methods.fatbn_carry import FATBNCarry, FATBNCarryView
+from fedrbn_ray.methods.cheap import FATBNFGSM, FATBNNFGSM, FATBNFree
+from fedrbn_ray.methods.fatbn_carry import CalFATCarry, FATBNCarry, FATBNCarryView
 from fedrbn_ray.methods.fedrbn import FedRBN
 from fedrbn_ray.methods.fedrbn_own import FedRBNOwn
 from fedrbn_ray.methods.fedrob import FedRob
@@ -53,6 +54,7 @@ __all__ = ["Run", "evaluate", "export", "load_results", "load_run", "sweep", "tr
 __all__ += ["FedRBN", "Method", "ServerRound", "Step", "Updates", "UserInfo", "UserRound"]
 __all__ += ["FATBN", "FATBNFGSM", "FATAvg", "FATAvgDBN", "FATBNCarry", "FATBNCarryView", "FATProx"]
 __all__ += ["MART", "SFAT", "TRADES", "CalFAT", "Coalition", "FedRBNOwn", "FedRob", "Poisoning"]
+__all__ += ["FATBNNFGSM", "CalFATCarry", "FATBNFree"]
 
 _Path = str | os.PathLike[str]
 _Data = _Path | Mapping[str, Any]

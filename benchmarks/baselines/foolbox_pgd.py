@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-import foolbox
 import torch
+from foolbox.attacks.projected_gradient_descent import LinfProjectedGradientDescentAttack as PGD
+from foolbox.models.pytorch import PyTorchModel
 
 from benchmarks.baselines.job import DEVICE
 
@@ -18,11 +19,11 @@ if __name__ == "__main__":
     torch.set_num_threads(int(sys.argv[3]))
     torch.manual_seed(0)
     users, epsilon, steps, restarts = torch.load(sys.argv[1], DEVICE, weights_only=False)
-    attack = foolbox.attacks.LinfPGD(rel_stepsize=2.5 / steps, steps=steps).repeat(restarts)
+    attack = PGD(rel_stepsize=2.5 / steps, steps=steps).repeat(restarts)
     scores = []
     for module, images, labels in users:
         module.requires_grad_(False).to(memory_format=torch.channels_last)
-        model = foolbox.models.PyTorchModel(module, (0, 1), DEVICE)
+        model = PyTorchModel(module, (0, 1), DEVICE)
         x = images.contiguous(memory_format=torch.channels_last)
         fooled = attack(model, x, labels, epsilons=epsilon)[2]
         right = ~fooled, model(x).argmax(1) == labels

@@ -9,12 +9,15 @@ DOMAINS = {
 }
 METHODS = {
     "calfat": "fedrbn_ray.methods.calfat:CalFAT",
+    "calfat-carry": "fedrbn_ray.methods.fatbn_carry:CalFATCarry",
     "fatavg": "fedrbn_ray.methods.baselines:FATAvg",
     "fatavg-dbn": "fedrbn_ray.methods.baselines:FATAvgDBN",
     "fatbn": "fedrbn_ray.methods.baselines:FATBN",
     "fatbn-carry": "fedrbn_ray.methods.fatbn_carry:FATBNCarry",
     "fatbn-carry-view": "fedrbn_ray.methods.fatbn_carry:FATBNCarryView",
-    "fatbn-fgsm": "fedrbn_ray.methods.baselines:FATBNFGSM",
+    "fatbn-fgsm": "fedrbn_ray.methods.cheap:FATBNFGSM",
+    "fatbn-free": "fedrbn_ray.methods.cheap:FATBNFree",
+    "fatbn-nfgsm": "fedrbn_ray.methods.cheap:FATBNNFGSM",
     "fatprox": "fedrbn_ray.methods.baselines:FATProx",
     "fedrbn": "fedrbn_ray.methods.fedrbn:FedRBN",
     "fedrbn-own": "fedrbn_ray.methods.fedrbn_own:FedRBNOwn",
@@ -24,7 +27,7 @@ METHODS = {
     "trades": "fedrbn_ray.methods.baselines:TRADES",
 }
 PAPER_METHODS = ("fedrbn", "fatbn", "fatavg", "fatavg-dbn", "fatprox", "fedrob")
-WITH_OWN_LOSS = ("fedrob", "trades", "mart", "calfat")  # `at_loss` is none of theirs.
+WITH_OWN_LOSS = ("fedrob", "trades", "mart", "calfat", "calfat-carry")  # It ignores `at_loss`.
 POISONINGS = {
     "none": "fedrbn_ray.poisoning.base:Poisoning",
     "label-flip": "fedrbn_ray.poisoning.label_flip:LabelFlip",

@@ -66,7 +66,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cifar10-calfat": _CALFAT
     | {"method": "calfat", "model": "calfat-cnn", "at_loss": "adversarial"}
     | {"label_skew": "dirichlet-capped"},
-    "cifar10": _CALFAT | {"model": "cifar-resnet18", "at_ratio": 0.2},
+    "cifar10": _CALFAT | {"method": "calfat-carry", "model": "cifar-resnet18", "at_ratio": 0.2},
 }
 # On CIFAR-10, these methods run as their authors' code does.
 _AS_RELEASED: dict[str, dict[str, Any]] = {

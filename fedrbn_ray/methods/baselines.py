@@ -1,12 +1,10 @@
 """The baselines, each of which changes one thing in federated adversarial training."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedrbn_ray.methods.base import Method
 from fedrbn_ray.methods.losses import mart_loss, trades_loss, trades_objective
@@ -40,19 +38,6 @@ class FATProx(Method):
         for name, parameter in step.f.parameters.items():
             if parameter.grad is not None:
                 parameter.grad.add_(parameter - step.received[name], alpha=self.settings.prox_mu)
-
-
-class FATBNFGSM(FATBN):
-    """FATBN whose ST users attack half of each batch with one step. So it is not attack-free."""
-
-    def st_loss(self, step: Step) -> Tensor:
-        half = (len(step.y) + 1) // 2  # With all of the batch attacked, SA is lower.
-        # From a uniform start, by 1.25·ε: the FGSM of Wong et al. 2020.
-        fgsm = replace(step._pgd, steps=1, step_size=None)
-        attacked = fgsm(step.f.fixed("adv"), step.x[:half], step.y[:half])
-        mixed = cross_entropy(step.f(torch.cat([attacked, step.x[half:]]), "adv"), step.y)
-        step.log(mixed=mixed)
-        return mixed
 
 
 class TRADES(Method):

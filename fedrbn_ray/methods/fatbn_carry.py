@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from fedrbn_ray.methods.baselines import FATBN
+from fedrbn_ray.methods.calfat import CalFAT
+from fedrbn_ray.methods.cheap import pixel_step
 from fedrbn_ray.methods.views import Step
 
 _DIGITS = 5  # Of base 3, in a byte.
@@ -20,9 +22,8 @@ class FATBNCarry(FATBN):
         if "signs" in step.kept:
             kept = _unpack(step.kept["signs"][step.indices[:half]])
             signs.flatten(1)[:half] = kept[:, : step.x[0].numel()]
-        longest = step.x[0].numel() ** 0.5 if self.settings.norm == "l2" else 1  # Of signs.
         in_view = self._in_view(step, signs.requires_grad_())
-        shown = step.x.add(in_view, alpha=self.settings.epsilon / longest)
+        shown = step.x.add(in_view, alpha=pixel_step(self.settings, step.x))
         with torch.no_grad():  # The gradient is that at the clipped image.
             shown[:half].clamp_(0, 1)
         mixed = self._loss(step, shown, half)
@@ -44,7 +45,7 @@ class FATBNCarry(FATBN):
         return step.augment(signs)
 
     def _loss(self, step: Step, shown: Tensor, half: int) -> Tensor:
-        """Both halves share one BN batch. The variants in docs/results treat them apart."""
+        """Both halves share one BN batch. The variants in results/ treat them apart."""
         return cross_entropy(step.f(shown), step.y)
 
 
@@ -66,6 +67,15 @@ class FATBNCarryView(FATBNCarry):
     def _in_view(self, step: Step, signs: Tensor) -> Tensor:
         """δ is kept as it was shown, since its view does not change."""
         return signs
+
+
+class CalFATCarry(FATBNCarryView, CalFAT):
+    """CalFAT whose ST users keep perturbations. It is for label skew, so BN is shared."""
+
+    local_bn: bool = False
+
+    def _loss(self, step: Step, shown: Tensor, half: int) -> Tensor:
+        return cross_entropy(self._calibrated(step, shown, "clean"), step.y)
 
 
 def _pack(signs: Tensor) -> Tensor:
