@@ -40,13 +40,11 @@ nav:
       - Make tables and figures: reports.md
       - Work in Python: python.md
       - Resume, and use a cluster: clusters.md
-      - Run the paper's experiments: paper.md
-      - Run the CIFAR-10 protocols: cifar10.md
+      - Run published protocols: paper.md
       - Install, and know the limits: limits.md
       - Contribute and debug: contributing.md
   - Background:
       - The method: method.md
-      - From equations to code: equations.md
       - Architecture: architecture.md
       - Performance: performance.md
   - Reference:
@@ -55,4 +53,3 @@ nav:
       - Python API: reference/api.md
       - What is public: reference/public.md
       - The run folder: run-folder.md
-      - Glossary: glossary.md

@@ -37,7 +37,7 @@ _EXPLAINED = {
     "settings.md#config-files": "config",
     "settings.md#users": "at-ratio users-per-round unseen-ratio",
     "settings.md#naming-domains": "at-domains",
-    "settings.md#training": "optimizer lr-schedule weight-decay eval-every seed augment normalize",
+    "settings.md#training": "optimizer lr-schedule weight-decay eval-every seed augment",
     "sweeps.md": "space seeds",
     "sweeps.md#trackers": "track",
     "run-folder.md": "out",
@@ -63,6 +63,7 @@ _EXPLAINED = {
     "data.md#your-own-partition": "partition",
     "data.md#the-test-set": "test-set",
     "models.md": "model",
+    "models.md#what-a-model-receives-and-returns": "normalize",
     "models.md#fine-tuning": "init-from",
     "performance.md#gpus-and-precision": "precision",
 }
@@ -242,7 +243,7 @@ def _hooks() -> Iterator[str]:
     yield "# Hooks"
     yield (
         "A method is a subclass of `Method`, or of a built-in method, that overrides some hooks. "
-        "[Extending](../extending.md#your-own-method) shows how to write one, and "
+        "[Extending](../extending.md) shows how to write one, and "
         "[the order of the calls](../extending.md#a-round). All classes on this page but the "
         "network are imported from `fedrbn_ray.api`."
     )

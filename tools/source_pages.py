@@ -14,7 +14,7 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[1]
 _LINK = re.compile(r"(?<=\]\()\.\./[^)#\s]*(?:#[^)\s]*)?(?=\))")
-_LANGUAGES = {".py": "python", ".yaml": "yaml", ".cff": "yaml", ".sbatch": "bash"}
+_LANGUAGES = {".py": "python", ".yaml": "yaml", ".cff": "yaml", ".sbatch": "bash", ".sh": "bash"}
 
 
 def _outside(link: str, page: str) -> str | None:

@@ -29,6 +29,7 @@ PAGES = {
     str(file.relative_to(ROOT)): file.read_text(encoding="utf-8")
     for file in sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
 }
+PAGES["commands.sh"] = f"```sh\n{(ROOT / 'results/commands.sh').read_text(encoding='utf-8')}```"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 # Not `fedrbn lambda=0.5`, which chooses rows of a table.
 CALL = re.compile(r"(?:(?:\w+=\S+ |uv run )*fedrbn |python .*?fedrbn_ray\.)(\w+ .*)")
@@ -82,7 +83,7 @@ def check(argv, monkeypatch):
         name = getattr(parsed, "space", "")
         # Any other file stands for one of the reader's own.
         assert name in ("", *builtin_spaces()) or name.endswith(".yaml")
-        assert Path(name).exists() or not name.startswith("docs/")
+        assert Path(name).exists() or not name.startswith("results/")
         known = name in builtin_spaces() or Path(name).is_file()
         space = load_space(name) if known else None
         Request(given_settings(parsed), parsed.config, space, getattr(parsed, "seeds", 1))
@@ -93,7 +94,7 @@ def check(argv, monkeypatch):
 @pytest.fixture
 def readers_folder(tmp_path, monkeypatch):
     write_files("".join(PAGES.values()), tmp_path)
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    (tmp_path / "results").symlink_to(ROOT / "results")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -135,17 +136,16 @@ def test_the_reference_is_up_to_date():
 
 def test_every_flag_that_a_page_names_exists():
     known = set(re.findall(r"--[a-z][a-z-]*", PAGES["docs/reference/commands.md"]))
-    of_scripts = {"--format", "--axis", "--domains"}
     for page, text in PAGES.items():
         named = re.findall(r"`(--[a-z][a-z-]*[a-z])[` ]", FENCE.sub("", text))
-        assert set(named) <= known | of_scripts, page
+        assert set(named) <= known, page
 
 
-def test_the_map_of_equations_names_code_that_exists():
+def test_the_methods_page_names_code_that_exists():
     def member(node, name):
         return {getattr(each, "name", None): each for each in node.body}[name]
 
-    links = re.findall(r"\[`([\w.]+)`\]\(\.\./([\w/]+\.py)\)", PAGES["docs/equations.md"])
+    links = re.findall(r"\[`([\w.]+)`\]\(\.\./([\w/]+\.py)\)", PAGES["docs/method.md"])
     assert links
     for name, file in links:
         reduce(member, name.split("."), ast.parse((ROOT / file).read_text(encoding="utf-8")))

@@ -30,8 +30,8 @@ def spreads(path):
 def test_every_ra_and_sa_in_a_table_is_in_a_file_that_its_section_links():
     checked = 0
     for section in PAGE.split("\n## "):
-        names = set(re.findall(r"\]\((results/[\w-]+\.csv)\)", section))
-        measured = {pair for name in names for pair in spreads(ROOT / "docs" / name)}
+        names = set(re.findall(r"\]\(\.\./(results/[\w-]+\.csv)\)", section))
+        measured = {pair for name in names for pair in spreads(ROOT / name)}
         shown = re.findall(rf"\| ({SPREAD}) \| ({SPREAD}) (?=\|)", section)
         assert set(shown) <= measured, section.partition("\n")[0]
         means = {tuple(each.partition(" ")[0] for each in pair) for pair in measured}
@@ -41,7 +41,7 @@ def test_every_ra_and_sa_in_a_table_is_in_a_file_that_its_section_links():
 
 
 def test_the_share_of_the_gap_has_fiellers_interval():
-    gap_closed = runpy.run_path(str(ROOT / "docs/results/carry_table.py"))["gap_closed"]
+    gap_closed = runpy.run_path(str(ROOT / "results/carry_table.py"))["gap_closed"]
     # The gap is 10 on every seed, so the interval is Student's: 90 ± 4.303 · 10 / √3.
     scores = [40, 41, 42], [48, 50, 52], [50, 51, 52]
     found = gap_closed(*([*map(Sample, side)] for side in scores))

@@ -1,4 +1,4 @@
-"""Draws cost.png from the files beside it: python docs/results/cost_figure.py"""
+"""Draws docs/cost.png from the files beside it: python results/cost_figure.py"""
 
 from pathlib import Path
 
@@ -28,4 +28,4 @@ panel.set_xticks([3, 4, 6, 10, 20], ["3", "4", "6", "10", "20"])
 panel.set_xticks([], minor=True)
 panel.set(xlabel="cost of an image to an ST user, in forward passes", ylabel="RA under PGD-7 (%)")
 panel.spines[["top", "right"]].set_visible(False)
-figure.savefig(HERE / "cost.png", dpi=130)
+figure.savefig(HERE.parent / "docs/cost.png", dpi=130)

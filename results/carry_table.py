@@ -1,4 +1,4 @@
-"""Prints carry.csv from runs of carry*.yaml: python docs/results/carry_table.py RUN ..."""
+"""Prints carry.csv from runs of carry*.yaml: python results/carry_table.py RUN ..."""
 
 import sys
 
