@@ -25,7 +25,7 @@ class CalFAT(Method):
         step.log(adv=adv)
         return adv
 
-    def st_loss(self, step: Step) -> Tensor:
+    def st_loss(self, step: Step) -> Tensor | None:
         clean = cross_entropy(self._calibrated(step, step.x, "clean"), step.y)
         step.log(clean=clean)
         return clean
