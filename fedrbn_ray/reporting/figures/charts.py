@@ -283,8 +283,9 @@ def draw_spreads(
         panel.errorbar(x, y, fmt="none", color=line.get_color(), elinewidth=0.8, **bars)
 
 
-def seeds_text(configs: Sequence[Configuration]) -> str:
-    counts = sorted({len(config.finished) for config in configs})
+def seeds_text(configs: Sequence[Configuration], others: Collection[int] = ()) -> str:
+    """`others` are the seeds of points that may have fewer than their configuration."""
+    counts = sorted({len(config.finished) for config in configs}.union(others))
     if counts == [1]:
         return "One seed."
     span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]

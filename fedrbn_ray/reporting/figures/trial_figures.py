@@ -102,17 +102,19 @@ def domain_figures(study: Sequence[Configuration]) -> Iterator[Chart]:
         labels = {name: text for name, text in charts.scores(configs).items() if name not in ASR}
         caption = "Test accuracy, as the mean over a domain's users of that kind. "
         for figure, page, drawn in charts.domain_sheets(study, configs, configs[0].domains, labels):
+            seeds = set[int]()  # A domain's only AT user may be malicious under some.
             for (name, look, (config, *_)), y, axes in drawn:
                 style = {"marker": look.marker, "color": look.colour, "zorder": 3}
                 for role, (column, panel) in product(roles, axes.items()):
                     spreads = [config.role_spread(domain, role, column) for domain in page]
                     draw_spreads(panel, y, spreads, in_rows=True, **style, **of(role))
+                    seeds |= {spread.seeds for spread in spreads if spread}
                 axes["ra"].plot([], [], linestyle="none", label=name, **style)
             for role in roles:
                 axes["ra"].plot([], [], marker="o", color="0.2", label=f"{role} users", **of(role))
             charts.legend(figure)
             title = f"AT users beside ST users: {at_text(configs[0])}"
-            yield Chart(title, caption + charts.seeds_text(configs), figure)
+            yield Chart(title, caption + charts.seeds_text(configs, seeds), figure)
 
 
 def alpha_figures(study: Sequence[Configuration]) -> Iterator[Chart]:

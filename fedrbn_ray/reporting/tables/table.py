@@ -44,7 +44,8 @@ def score(
     config: Configuration, spread: Spread | None, seeds: int, *within: object, column: str = ""
 ) -> Entry:
     """Returns a table's entry, which says so if it rests on fewer than the table's `seeds`. It is
-    ranked among those with the same task and `within`, unless its model only guesses."""
+    ranked among those with the same task and `within`, unless its model only guesses
+    or its users are malicious."""
     if spread is None:
         return None
     form = ".4g" if spread.is_metric else ".1f"
@@ -52,7 +53,7 @@ def score(
     text += f" (n={spread.seeds})" if spread.seeds < seeds else ""
     if config.only_guesses:
         return Number(text + GUESS, spread)
-    rivals = None if spread.is_metric else (config.task, *within)
+    rivals = None if spread.is_metric or "malicious" in within else (config.task, *within)
     return Number(text, spread, rivals, -1 if column in ASR else 1)
 
 

@@ -141,4 +141,6 @@ def domain_table(study: Sequence[Configuration]) -> Table | None:
     header = [*shown, "users", *[*scored.values()] * len(domains)]
     groups = [("", len(shown) + 1), *((domain, len(scored)) for domain in domains)]
     notes = ["Test accuracy in percent. A dash: the domain has no such user.", *caveats(study)]
+    if any(config.malicious for config in study):
+        notes.append("The malicious users' own rows are for comparison, and count in no score.")
     return Table(title, header, rows, groups, notes, labels=len(shown) + 1)

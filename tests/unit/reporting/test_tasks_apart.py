@@ -292,3 +292,15 @@ def test_the_grid_compiles_within_the_page(sweep, tmp_path):
     argv = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "a.tex"]
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, errors="replace")
     assert done.returncode == 0 and not re.search("Overfull|too large", done.stdout), done.stdout
+
+
+def test_malicious_rows_are_not_ranked_and_a_figure_counts_the_seeds_that_they_take(tmp_path):
+    space = "method: [fedrbn, fatavg]\nmalicious_ratio: 0.4\npoisoning: ipm"
+    results = gather([dictated(tmp_path / "run", space, seeds=2, users_per_domain=3)])
+    (table,) = TABLES["domains"](results)
+    for row in table.rows:
+        ranked = any(entry.rivals for entry in row[table.labels :] if entry)
+        assert ranked == (row[table.labels - 1] != "malicious")
+    assert any("(n=1)" in text for row in table.texts for text in row if "AT" in row)
+    (chart,) = FIGURES["domains"][1](results.configs)
+    assert "over 1 to 2 seeds" in chart.caption
