@@ -22,6 +22,15 @@ for space in stress long; do  # The stress files hold the rows of both.
   fedrbn evaluate runs/$space --attack pgd --steps 50 --test-samples 25
 done
 
+# Against other cheap methods
+fedrbn tune --space results/ahead-choice.yaml $digits --max-test 10 --out runs/ahead-choice-digits
+fedrbn tune --space results/ahead-choice.yaml $pacs --max-test 10 --out runs/ahead-choice-pacs32
+fedrbn tune --space results/ahead.yaml --preset quick --data data/digits --out runs/ahead-digits
+fedrbn tune --space results/ahead.yaml --preset quick --data data/pacs32 --image-size 32 --out runs/ahead-pacs32
+for data in digits pacs32; do
+  fedrbn report runs/ahead-$data --compare fatbn-carry fatbn --compare fatbn-carry fatbn-free
+done
+
 # Label skew
 fedrbn tune --preset cifar10 --space results/cifar10.yaml --out runs/cifar10
 fedrbn tune --preset cifar10 --space results/skew-choice.yaml --max-test 10 --out runs/skew-choice

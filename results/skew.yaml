@@ -1,5 +1,4 @@
-# With --preset cifar10, on seeds that chose nothing. CalFAT runs as in its authors' code, and with
-# the plain scale that validation chose for calfat-carry.
+# With --preset cifar10, on seeds that chose nothing. CalFAT runs as in its authors' code.
 model: small
 batch_size: 32
 rounds: 60
@@ -8,4 +7,3 @@ seed: [20, 21, 22]
 grids:
   - {method: calfat-carry}
   - {method: calfat, at_ratio: 1}
-  - {method: calfat, at_ratio: 1, method.scale: 1, method.absent: 0}

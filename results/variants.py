@@ -1,7 +1,7 @@
-"""Tries at letting `fatbn-carry` gain from the AT users. Each costs an ST user 3F."""
+"""Tries at improving `fatbn-carry`. Each costs an ST user 3F."""
 
 import torch
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, one_hot
 
 from fedrbn_ray.methods.fatbn_carry import FATBNCarry
 
@@ -48,3 +48,23 @@ class Transferred(OwnDualBN):
     def before_step(self, step):
         if step.calibrate and not step.user.at:
             step.f.clip_gradient(self.settings.clip_norm)
+
+
+class Mostly(FATBNCarry):
+    """Three quarters of a batch come perturbed, in place of half."""
+
+    def _half(self, step):
+        return (3 * len(step.y) + 3) // 4
+
+
+class Consistent(FATBNCarry):
+    """An image's target is partly the mean of its predictions in earlier rounds."""
+
+    def _loss(self, step, shown, half):
+        logits = step.f(shown)
+        labels = one_hot(step.y, logits.shape[1]).to(logits.dtype)
+        if "earlier" not in step.kept:
+            step.kept["earlier"] = logits.new_zeros(step.user.images, logits.shape[1])
+        earlier = step.kept["earlier"][step.indices]
+        step.kept["earlier"][step.indices] = earlier.lerp(logits.detach().softmax(1), 0.3)
+        return cross_entropy(logits, labels * (1 - 0.3 * earlier.sum(1, True)) + 0.3 * earlier)

@@ -13,12 +13,12 @@ PAGE = (ROOT / "docs/results.md").read_text(encoding="utf-8")
 SPREAD = r"\d+\.\d ± \d+\.\d"
 
 
-def spreads(path):
-    """Each point's RA and SA over seeds, as a table shows them."""
+def spreads(path, ra):
+    """Each point's RA, or worst RA, and SA over seeds, as a table shows them."""
     rows = pd.read_csv(path, dtype={"test_bn": str})
-    if "ra" not in rows:  # Differences, or validation scores.
+    if ra not in rows:  # Differences, or validation scores.
         return
-    scores, rows = ["ra", "sa"], rows.fillna({"test_bn": ""})
+    scores, rows = [ra, "sa"], rows.fillna({"test_bn": ""})
     if "unseen_ra" in rows and rows["unseen_ra"].notna().all():  # Over the domains left out.
         scores = ["unseen_ra", "unseen_sa"]
     rows["point"] = rows["trial"].str.replace(r"_seed=\d+|_unseen_domains=.*", "", regex=True)
@@ -31,7 +31,8 @@ def test_every_ra_and_sa_in_a_table_is_in_a_file_that_its_section_links():
     checked = 0
     for section in PAGE.split("\n## "):
         names = set(re.findall(r"\]\(\.\./(results/[\w-]+\.csv)\)", section))
-        measured = {pair for name in names for pair in spreads(ROOT / name)}
+        ra = "worst_ra" if "worst RA | SA |" in section else "ra"
+        measured = {pair for name in names for pair in spreads(ROOT / name, ra)}
         shown = re.findall(rf"\| ({SPREAD}) \| ({SPREAD}) (?=\|)", section)
         assert set(shown) <= measured, section.partition("\n")[0]
         means = {tuple(each.partition(" ")[0] for each in pair) for pair in measured}
