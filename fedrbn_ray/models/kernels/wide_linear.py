@@ -7,6 +7,9 @@ from torch import Tensor
 
 # Up to this inner size, BLAS reads a product's large matrix where it lies, and does not repack it.
 _SLAB = 32
+_FEW_ROWS = 48  # With more, repacking pays.
+# MKL is tuned for Intel. Its backward pass beats oneDNN's there, and takes twice as long on AMD.
+_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def is_wide(weight: Tensor, x: Tensor) -> bool:
@@ -43,4 +46,11 @@ class _Streamed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return product(gradient, ctx.saved_tensors[0].T), None
+        (weight,) = ctx.saved_tensors
+        if not _INTEL:
+            return product(gradient, weight.T), None
+        rows = _SLAB if len(gradient) <= _FEW_ROWS else len(weight)
+        total = gradient.new_zeros(len(gradient), weight.shape[1])
+        for columns, slab in zip(gradient.split(rows, 1), weight.split(rows), strict=True):
+            total.addmm_(columns, slab)
+        return total, None

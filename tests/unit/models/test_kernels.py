@@ -131,8 +131,10 @@ def test_the_attack_is_as_strong_in_float32():
     assert after[0] - before == pytest.approx(after[1] - before, rel=0.01)
 
 
+@pytest.mark.parametrize("intel", [False, True])
 @pytest.mark.parametrize("batch", [1, 15, 32, 49])
-def test_the_streamed_product_in_float32(batch):
+def test_the_streamed_product_in_float32(batch, intel, monkeypatch):
+    monkeypatch.setattr("fedrbn_ray.models.kernels.wide_linear._INTEL", intel)
     x, weight = (leaf.detach().float() for leaf in leaves((70, batch), (33, 70)))
     x = x.T.requires_grad_()  # Not contiguous.
     assert_same_function(product(x, weight), x @ weight.T, x)
