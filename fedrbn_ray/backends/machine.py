@@ -20,8 +20,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name()
-    # The instruction set picks the kernels, and so the last bits of a result.
-    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    # The model and the instruction set pick the kernels, and so the last bits of a result.
+    model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{model} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def keep_freed_memory() -> None:

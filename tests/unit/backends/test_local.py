@@ -58,6 +58,20 @@ def test_the_callers_state_neither_changes_nor_matters(digits, tmp_path):
     assert len({file.read_bytes() for file in tmp_path.glob("*/last.safetensors")}) == 1
 
 
+class Moves(api.Method):
+    def st_loss(self, step):
+        torch.cpu.get_capabilities()["cpu_name"] = "AMD EPYC" if step.round > 1 else "Intel Xeon"
+        return super().st_loss(step)
+
+
+def test_a_trial_that_moves_to_another_model_of_cpu_says_so(digits, tmp_path, monkeypatch):
+    cpu = dict(torch.cpu.get_capabilities())
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    api.train(digits, method=Moves, out=tmp_path / "out", **TOY)
+    (note,) = set(api.load_run(tmp_path / "out").results["notes"])
+    assert "Intel Xeon" in note and "AMD EPYC" in note and "no unbroken run" in note
+
+
 def test_a_post_mortem_opens_at_the_users_line(digits, tmp_path):
     with pytest.raises(RuntimeError, match=r"KeyError: 'teacher' \(own_code.py, line") as caught:
         api.train(digits, method="own_code:FailsInRound2", out=tmp_path / "out", **TOY)
