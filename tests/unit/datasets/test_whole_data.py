@@ -160,7 +160,8 @@ def test_patients_are_asked_about_and_then_stay_in_one_split(path, reading, tmp_
 
 def test_patients_score_near_chance_and_count_once_in_an_interval(tmp_path):
     data = patients(tmp_path / "data", "{1}/patient{0}")
-    how = BRIEF | {"out": tmp_path / "run", "rounds": 10, "batch_size": 16, "eval_every": 0}
+    # Whole batches, since with small ones the last loss hangs on how a CPU rounds.
+    how = BRIEF | {"out": tmp_path / "run", "rounds": 30, "eval_every": 0}
     run = api.train(data, folders="class/group", **how)
     assert run.rounds["clean_loss"].iloc[-1] < 0.1 and run.results["sa"].item() < 80
     assert api.train(data, resume=True, **how).results.equals(run.results)
