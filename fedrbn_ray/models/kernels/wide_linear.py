@@ -29,9 +29,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 def add_product(weight: Tensor, delta: Tensor, x: Tensor, scale: float) -> None:
     """W += scale·ΔᵀX"""
-    rows = _SLAB if len(x) <= 2 * _SLAB else len(x)
+    _add_in_slabs(weight, delta, x, _SLAB if len(x) <= 2 * _SLAB else len(x), scale)
+
+
+def _add_in_slabs(total: Tensor, delta: Tensor, x: Tensor, rows: int, scale: float = 1) -> None:
     for some_delta, some_x in zip(delta.split(rows), x.split(rows), strict=True):
-        weight.addmm_(some_delta.T, some_x, alpha=scale)
+        total.addmm_(some_delta.T, some_x, alpha=scale)
 
 
 class _Streamed(torch.autograd.Function):
@@ -51,6 +54,5 @@ class _Streamed(torch.autograd.Function):
             return product(gradient, weight.T), None
         rows = _SLAB if len(gradient) <= _FEW_ROWS else len(weight)
         total = gradient.new_zeros(len(gradient), weight.shape[1])
-        for columns, slab in zip(gradient.split(rows, 1), weight.split(rows), strict=True):
-            total.addmm_(columns, slab)
+        _add_in_slabs(total, gradient.T, weight, rows)
         return total, None
