@@ -41,6 +41,18 @@ def test_every_ra_and_sa_in_a_table_is_in_a_file_that_its_section_links():
     assert 0 < checked == len(re.findall(rf"\| {SPREAD}", PAGE))
 
 
+def test_each_table_of_one_seed_is_the_file_linked_before_it():
+    tables = [part for part in PAGE.split("](../results/") if "| GMACs |" in part]
+    assert tables
+    for part in tables:
+        rows = pd.read_csv(ROOT / "results" / part.partition(")")[0])
+        shown = re.findall(r"\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \| (\d+) \|", part)
+        assert sorted(shown) == sorted(
+            (f"{row.ra:.1f}", f"{row.sa:.1f}", f"{row.worst_ra:.1f}", f"{row.macs / 1e9:.0f}")
+            for row in rows.itertuples()
+        )
+
+
 def test_the_share_of_the_gap_has_fiellers_interval():
     gap_closed = runpy.run_path(str(ROOT / "results/carry_table.py"))["gap_closed"]
     # The gap is 10 on every seed, so the interval is Student's: 90 ± 4.303 · 10 / √3.
