@@ -49,6 +49,7 @@ done
 fedrbn tune --space results/released.yaml $digits --seeds 3 --out runs/released
 fedrbn tune --space results/newer.yaml $digits --seeds 3 --out runs/newer
 fedrbn tune --space lambda --preset digits --lambda 0.5 --threat-model released --rounds 100 --eval-every 20 --out runs/paper
+fedrbn tune --preset digits --space results/paper-20.yaml --out runs/paper-20
 fedrbn tune --preset digits --space results/paper-long.yaml --out runs/paper-long
 fedrbn evaluate runs/paper-long --attack autoattack --test-samples 125 --check-samples 0
 python results/cost_figure.py
